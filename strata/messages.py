@@ -1,0 +1,113 @@
+"""What the scheduler and the runner say to each other. Plain data: neither side imports the other."""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+MAX_TOP_LOGPROBS = 20
+
+
+class RunnerOptions(Struct, frozen=True):
+    model: str  # path of a GGUF file
+    device: str = "auto"  # or "cpu", "cuda", "cuda:1"
+    context: int | None = None  # tokens in the KV pool; None picks a size that fits, 0 is the trained size
+    slots: int = 16  # sequences that run at once
+    threads: int | None = None  # None is one for each physical core
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """The runner's first message: what it set aside, for the scheduler to hand out."""
+
+    device: str
+    vocab: int
+    trained_context: int
+    context: int  # the most tokens that one sequence can hold, prompt and reply together
+    slots: int
+    page_tokens: int
+    pages: int
+    max_rows: int  # of one Step
+    recurrent: bool = False  # the model has per-sequence state, so a prefix is usable only at a checkpoint
+    checkpoints: int = 0
+    spare_pages: int = 0  # in RAM, for pages evicted from the device
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The runner's last message."""
+
+    reason: str
+
+
+class Sampling(Struct, frozen=True):
+    """Applied in this order: bias, penalties, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0  # on tokens of the prompt and the reply
+    presence_penalty: float = 0.0  # this and the next: on tokens of the reply
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}  # -inf bans a token
+    seed: int = 0  # 0 <= seed < 2**32
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+
+    @property
+    def penalised(self) -> bool:
+        return (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+class Admission(Struct, array_like=True):
+    """A sequence takes a slot, with zeroed per-sequence state."""
+
+    slot: int
+    sampling: Sampling
+    stop_tokens: list[int]
+    prompt: list[int]  # this and the next are sent only if penalties need them
+    reply: list[int]
+
+
+class Move(IntEnum):
+    COPY_PAGE = 0  # page to page
+    SPILL_PAGE = 1  # page to spare page
+    FETCH_PAGE = 2  # spare page to page
+    SAVE_STATE = 3  # slot to checkpoint
+    RESTORE_STATE = 4  # checkpoint to slot
+
+
+class Copy(Struct, array_like=True):
+    move: Move
+    source: int
+    target: int
+
+
+class Span(Struct, array_like=True):
+    """Consecutive tokens of one sequence."""
+
+    slot: int
+    start: int
+    count: int
+    tokens: list[int]  # empty: the token that the device sampled last, which the scheduler may not have seen yet
+    sample: bool  # draw the token that follows
+    new_pages: list[int]  # added to the slot's page table
+    checkpoint: int | None = None  # where to save the per-sequence state afterwards
+
+
+class Step(Struct, array_like=True):
+    """One forward pass. Admissions come first, then the copies in order, then the spans, if there are any."""
+
+    admissions: list[Admission]
+    copies: list[Copy]
+    spans: list[Span]
+
+
+class Token(Struct, array_like=True):
+    """Log-probabilities are the model's own, before bias, penalties and temperature."""
+
+    id: int
+    logprob: float | None = None
+    top: list[tuple[int, float]] = []
+
+
+class Result(Struct, tag=True):
+    tokens: list[Token | None]  # one for each span that samples; None if its sequence had ended, and did not advance
+    seconds: float

@@ -1,0 +1,63 @@
+"""A request, and the stream of tokens that answers it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from strata.errors import StrataError
+from strata.messages import Sampling, Token
+
+Finish = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Checked already: the prompt is not empty, ids are in the vocabulary, prompt plus reply fit the context."""
+
+    prompt: list[int]
+    max_tokens: int  # 0 only fills the cache
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    reuse: bool = True  # False computes the whole prompt, whatever is cached
+    marks: tuple[int, ...] = ()  # prompt lengths that later prompts are likely to share
+
+
+class Generation:
+    """The scheduler writes, and one reader iterates. A stop token is delivered too, as the last."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.cached = 0  # prompt tokens that were not computed
+        self.finish: Finish | None = None
+        # On the clock of time.monotonic(). All three start as the time of arrival.
+        self.admitted_at = self.first_token_at = self.last_token_at = time.monotonic()
+        self._unread: list[Token] = []
+        self._error: StrataError | None = None
+        self._changed = asyncio.Event()
+
+    def push(self, token: Token) -> None:
+        self._unread.append(token)
+        self._changed.set()
+
+    def end(self, finish: Finish, error: StrataError | None = None) -> None:
+        if self.finish is None:
+            self.finish, self._error = finish, error
+            self._changed.set()
+
+    def cancel(self) -> None:
+        """Takes effect in the next Step. Harmless once the generation has finished."""
+        self.end("cancelled")
+
+    async def __aiter__(self) -> AsyncIterator[list[Token]]:
+        """Yields all tokens that came since the last time, so a slow reader gets fewer, longer lists."""
+        while self._unread or self.finish is None:
+            if self._unread:
+                tokens, self._unread = self._unread, []
+                yield tokens
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+        if self._error:
+            raise self._error
