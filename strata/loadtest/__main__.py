@@ -1,0 +1,3 @@
+from strata.loadtest.cli import main
+
+main()
