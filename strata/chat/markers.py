@@ -1,0 +1,56 @@
+"""Markers are the tokens that are matched whole, by their spelling, before the rest of a text is tokenized."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from itertools import groupby
+
+from strata.errors import StrataError
+
+MAX_MARKER_LENGTH = 256
+NOTHING = "(?!)"
+
+
+def marker_pattern(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest spelling, in one group, so that `split` alternates between text and markers."""
+    return re.compile(f"({_any_of(spellings)})")
+
+
+class Quoter:
+    """Hides spellings while a text passes through a chat template, so that they come out as plain text.
+
+    A spelling's first character is swapped for digits, which survive trimming, changes of case and JSON escapes.
+    """
+
+    def __init__(self, spellings: Iterable[str]) -> None:
+        # The start of a spelling at the end of a text is hidden too: the template may join the rest on.
+        self._starts = re.compile(f"(?s)(?={_any_of(spellings, or_end=True)}).")
+        self._tag = str(10**15 + secrets.randbelow(9 * 10**15))
+        self._hidden = re.compile(self._tag + "([0-9]{7})")
+
+    def quote(self, text: str) -> str:
+        return self._starts.sub(lambda start: f"{self._tag}{ord(start[0]):07}", text)
+
+    def unquote(self, text: str) -> str:
+        return self._hidden.sub(lambda hidden: chr(int(hidden[1])), text)
+
+
+def _any_of(spellings: Iterable[str], or_end: bool = False) -> str:
+    """A regex in the shape of a trie, whose cost per character does not grow with the number of spellings."""
+
+    def branches(words: list[str]) -> list[str]:
+        found = []
+        for first, group in groupby(filter(None, words), key=lambda word: word[0]):
+            rests = [word[1:] for word in group]
+            options = branches(rests)
+            if "" in rests:
+                options.append("")
+            elif or_end:
+                options.append(r"\s*+\Z")
+            found.append(re.escape(first) + (options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"))
+        return found
+
+    words = sorted(spellings)
+    if any(len(word) > MAX_MARKER_LENGTH for word in words):
+        raise StrataError(f"the vocabulary has a special token of more than {MAX_MARKER_LENGTH} characters")
+    return "|".join(branches(words)) or NOTHING

@@ -1,0 +1,126 @@
+"""Conversations to prompts, by the model's Jinja template and the conventions of transformers."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from strata.chat.tokenizer import Tokenizer
+from strata.errors import StrataError
+from strata.weights.metadata import Metadata
+
+log = logging.getLogger(__name__)
+
+# Follows a message that is to be continued. Its last space tells whether the template trims messages.
+CONTINUE_HERE = "STRATA_CONTINUES_HERE "
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.source = source
+        self._tokenizer = tokenizer
+        named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+        spellings = {name: "" if id is None else tokenizer.decode([id]) for name, id in named.items()}
+        try:
+            self._template = _environment().from_string(source, globals=spellings)
+        except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
+            line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise StrataError(f"the chat template does not compile{line}: {_one_line(error)}") from None
+
+    def encode(self, messages: list[dict[str, Any]], /, **variables: Any) -> list[int]:
+        """The prompt's ids. Only the template writes control tokens: in messages and variables, spellings are text."""
+        quoter = self._tokenizer.quoter
+        try:
+            messages, variables = _map_strings(quoter.quote, [messages, variables])
+            return self._tokenizer.encode(self.render(messages, **variables), add_special=True)
+        except RecursionError:
+            raise StrataError("the messages or tools are nested too deeply") from None
+        except StrataError as error:
+            raise StrataError(quoter.unquote(str(error))) from None
+
+    def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
+        """The prompt as text. With `continue_final_message`, it ends inside the last message."""
+        if not variables.pop("continue_final_message", False):
+            return self._render(messages, variables)
+        content = messages[-1].get("content") if messages else None
+        if not isinstance(content, str):
+            raise StrataError("continue_final_message needs a last message whose content is text")
+        marked = [*messages[:-1], {**messages[-1], "content": content + CONTINUE_HERE}]
+        text = self._render(marked, {**variables, "add_generation_prompt": False})
+        prompt, found, rest = text.rpartition(CONTINUE_HERE.rstrip())
+        if not found:
+            raise StrataError("the chat template drops the last message, so it cannot be continued")
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._template.render({**defaults, **variables, "messages": messages})
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise StrataError(f"the chat template failed: {_one_line(error)}") from None
+
+
+def load_template(metadata: Mapping[str, Any], tokenizer: Tokenizer, file: Path | None = None) -> ChatTemplate | None:
+    """The template in `file`, else the model's own. None if the model has none that compiles."""
+    if file is not None:
+        try:
+            return ChatTemplate(file.read_text(encoding="utf-8-sig"), tokenizer)
+        except OSError as error:
+            raise StrataError(f"{file}: {error.strerror}") from None
+        except (UnicodeDecodeError, StrataError) as error:
+            raise StrataError(f"{file}: {error}") from None
+    try:
+        source = Metadata(metadata).get("tokenizer.chat_template", str, "")
+        return ChatTemplate(source, tokenizer) if source.strip() else None
+    except StrataError as error:
+        log.warning("Chat is off until --chat-template-file gives a template: %s", error)
+        return None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _map_strings(function: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, str):
+        return function(value)
+    if isinstance(value, dict):
+        return {_map_strings(function, key): _map_strings(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(function, item) for item in value]
+    return value
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

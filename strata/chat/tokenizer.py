@@ -1,0 +1,105 @@
+"""Text to token ids and back, from a GGUF's metadata alone."""
+
+import codecs
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+from gguf import TokenType
+
+from strata.chat.bpe import ByteLevelBPE, SentencePieceBPE
+from strata.chat.markers import Quoter, marker_pattern
+from strata.errors import StrataError
+from strata.weights.metadata import Metadata
+
+# Files often name only one of the tokens that end a reply.
+END_MARKERS = (
+    "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "</s>",
+    "<｜end▁of▁sentence｜>",
+)  # fmt: skip
+CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+
+
+class Tokenizer:
+    """Immutable, so threads may share it.
+
+    Control tokens give a conversation its structure, and are no part of its text. User-defined tokens, such as
+    `<think>`, are text that is always matched whole.
+    """
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        keys = Metadata(metadata, "tokenizer.ggml")
+        kind = keys.get("model", str)
+        if kind not in ("gpt2", "llama"):
+            raise StrataError(f"the tokenizer model {kind!r} is not supported, only gpt2 and llama")
+        self._tokens: list[str] = keys.get("tokens", Annotated[list[str], msgspec.Meta(min_length=1)])
+        self.vocab_size = size = len(self._tokens)
+        one_per_token = Annotated[list[int], msgspec.Meta(min_length=size, max_length=size)]
+        self._types: list[int] = keys.get("token_type", one_per_token, [TokenType.NORMAL] * size)
+        self._bpe = (
+            ByteLevelBPE(keys, self._tokens, self._types, Metadata(metadata).get("general.architecture", str, ""))
+            if kind == "gpt2"
+            else SentencePieceBPE(keys, self._tokens, self._types)
+        )
+
+        marker_types = (*CONTROL_TYPES, TokenType.USER_DEFINED)
+        self._markers = {self._tokens[id]: id for id, type in enumerate(self._types) if type in marker_types}
+        controls = {spelling for spelling, id in self._markers.items() if self.is_control(id)}
+        self._any_marker = marker_pattern(self._markers)
+        self._text_marker = marker_pattern(self._markers.keys() - controls)
+        self.quoter = Quoter(controls)
+
+        token_id = Annotated[int, msgspec.Meta(ge=0, lt=size)]
+        self.bos: int | None = keys.get("bos_token_id", token_id, None)
+        self.eos: int | None = keys.get("eos_token_id", token_id, None)
+        self._adds_bos: bool = keys.get("add_bos_token", bool, self._bpe.adds_bos)
+        ends = [keys.get(f"{name}_token_id", token_id, None) for name in ("eos", "eot", "eom")]
+        ends += map(self._markers.get, END_MARKERS)
+        self.stop_tokens = frozenset(id for id in ends if id is not None)
+
+    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        """`add_special` sees to one BOS, if the model wants it. `parse_special` reads control tokens' spellings."""
+        text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # JSON allows lone surrogates
+        parts = (self._any_marker if parse_special else self._text_marker).split(text)
+        distinct = list(set(parts[::2]))
+        # Only the batch calls release the GIL.
+        encodings = self._bpe.encoder.encode_batch_fast([self.quoter.unquote(part) for part in distinct])
+        ids_of = {part: encoding.ids for part, encoding in zip(distinct, encodings, strict=True)}
+        ids = list(ids_of[parts[0]])
+        for marker, part in zip(parts[1::2], parts[2::2], strict=True):
+            ids.append(self._markers[marker])
+            ids += ids_of[part]
+        if add_special and self._adds_bos and self.bos is not None and ids[:1] != [self.bos]:
+            ids.insert(0, self.bos)
+        return ids
+
+    def is_control(self, id: int) -> bool:
+        return self._types[id] in CONTROL_TYPES
+
+    def piece(self, id: int) -> bytes:
+        """A token's bytes, which need not be whole characters. A control token gives its spelling."""
+        token, type = self._tokens[id], self._types[id]
+        if type in (TokenType.NORMAL, TokenType.BYTE):
+            return self._bpe.piece(token)
+        return b"" if type == TokenType.UNUSED else token.encode()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.piece, ids)).decode(errors="replace")
+
+    def stream(self) -> "TextStream":
+        return TextStream(self)
+
+
+class TextStream:
+    """The text of tokens that arrive one by one. A character split over tokens comes out with its last byte."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, id: int) -> str:
+        return "" if self._tokenizer.is_control(id) else self._decoder.decode(self._tokenizer.piece(id))
+
+    def flush(self) -> str:
+        """U+FFFD if the tokens ended inside a character, else nothing."""
+        return self._decoder.decode(b"", final=True)
