@@ -1,0 +1,109 @@
+"""Convert a safetensors checkpoint to a GGUF file that Strata and llama.cpp both read."""
+
+import os
+from math import prod
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import gguf
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from strata.errors import StrataError
+from strata.weights.convert.checkpoint import Checkpoint, Weight
+from strata.weights.convert.decoder import Decoder
+from strata.weights.convert.granitemoe import GraniteMoe
+from strata.weights.convert.llama import Llama
+from strata.weights.convert.vocabulary import add_vocabulary
+from strata.weights.stored import QuantType
+
+FAMILIES = {"llama": Llama, "granitemoe": GraniteMoe}  # by the `model_type` of config.json
+FILE_TYPES = {
+    "bf16": gguf.LlamaFileType.MOSTLY_BF16,
+    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+    "q4_0": gguf.LlamaFileType.MOSTLY_Q4_0,
+    "f32": gguf.LlamaFileType.ALL_F32,
+}
+DEFAULT_TYPE = "q8_0"
+ALWAYS_F32 = ("ffn_gate_inp.weight",)  # a rounded router picks other experts
+CHUNK_VALUES = 1 << 20
+
+
+def convert(folder: Path | str, out: Path | str, type: str = DEFAULT_TYPE, name: str | None = None) -> None:
+    """`out` appears whole or not at all. `name` is the model's, by default the folder's."""
+    folder, out, type = Path(folder), Path(out), checked_type(type)
+    if out.is_dir() or not out.parent.is_dir():
+        raise StrataError(f"{out}: the output must be a file in an existing folder")
+    try:
+        checkpoint = Checkpoint(folder)
+        family = family_of(checkpoint.config.get("model_type", str))(checkpoint)
+        weights = dict(family.weights())
+        if left := checkpoint.remaining:
+            raise StrataError(f"{folder}: {len(left)} tensors are not supported, such as {min(left)!r}")
+        writer = gguf.GGUFWriter(None, family.architecture)
+        writer.add_name(name or folder.resolve().name)
+        writer.add_file_type(FILE_TYPES[type])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        family.describe(writer)
+        add_vocabulary(writer, checkpoint, family.vocab_size)
+        with TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as scratch:
+            partial = Path(scratch, out.name)
+            _write(writer, weights, _choose_types(weights, QuantType[type.upper()]), partial)
+            partial.replace(out)
+    except OSError as error:
+        raise StrataError(f"{error.filename or out}: {error.strerror or error}") from None
+
+
+def checked_type(type: str) -> str:
+    if type.lower() not in FILE_TYPES:
+        raise StrataError(f"a safetensors checkpoint converts to {', '.join(FILE_TYPES)}, not to {type!r}")
+    return type.lower()
+
+
+def family_of(model_type: str) -> type[Decoder]:
+    if model_type not in FAMILIES:
+        raise StrataError(f"the architecture {model_type!r} cannot be converted, only {', '.join(FAMILIES)}")
+    return FAMILIES[model_type]
+
+
+def _choose_types(weights: dict[str, Weight], wanted: QuantType) -> dict[str, QuantType]:
+    head = "output.weight" if "output.weight" in weights else "token_embd.weight"
+
+    def choose(name: str, shape: tuple[int, ...]) -> QuantType:
+        if len(shape) == 1 or name.endswith(ALWAYS_F32):
+            return QuantType.F32
+        if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+            return QuantType.F16
+        if name == head and wanted == QuantType.Q4_0:  # its errors go straight into the logits
+            return QuantType.Q8_0
+        return wanted
+
+    return {name: choose(name, weight.shape) for name, weight in weights.items()}
+
+
+def _write(writer: gguf.GGUFWriter, weights: dict[str, Weight], types: dict[str, QuantType], path: Path) -> None:
+    total = 0
+    for name, weight in weights.items():
+        size = prod(gguf.quant_shape_to_byte_shape(weight.shape, types[name]))
+        writer.add_tensor_info(name, weight.shape, np.dtype(np.float32), size, raw_dtype=types[name])
+        total += size
+    try:
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    with path.open("ab") as file, Progress(*columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task(f"Converting to {path.name}", total=total)
+        for name, weight in weights.items():
+            writer.write_padding(file, file.tell())
+            rows, step = weight.row_numbers().reshape(-1), max(1, CHUNK_VALUES // weight.shape[-1])
+            for start in range(0, len(rows), step):
+                chunk = gguf.quantize(weight.read(rows[start : start + step]), types[name])
+                progress.advance(task, file.write(chunk.tobytes()))
+        writer.write_padding(file, file.tell())
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,47 @@
+from functools import cache
+
+import pytest
+
+REAL_MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real: uses a real model, downloaded and converted once")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(variant, type="f32")` gives (the transformers model in float32, a GGUF's path)."""
+    from tests.tiny import build, quantize_q4_k_m
+
+    folder = tmp_path_factory.mktemp("tiny")
+
+    @cache
+    def make(variant, type):
+        if type != "q4_k_m":
+            return build(variant, folder, type)
+        pytest.importorskip("llama_cpp")
+        model, source = make(variant, "f32")
+        return model, quantize_q4_k_m(source, folder / f"{variant}-{type}.gguf")
+
+    return lambda variant, type="f32": make(variant, type.lower())
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory):
+    """`real("smollm2" or "granite", type="q8_0")` gives a GGUF's path. Mark its tests `real`."""
+    from strata.weights.hub import resolve
+
+    @cache
+    def make(name, type):
+        if type != "q4_k_m":
+            return resolve(f"{REAL_MODELS[name]}:{type}")
+        pytest.importorskip("llama_cpp")
+        from tests.tiny import quantize_q4_k_m
+
+        return quantize_q4_k_m(make(name, "bf16"), tmp_path_factory.mktemp("real") / f"{name}-{type}.gguf")
+
+    return lambda name, type="q8_0": make(name, type.lower())

@@ -1,0 +1,117 @@
+"""Tiny random models, saved by transformers and converted by Strata. Nothing is downloaded."""
+
+from functools import cache
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from strata.weights.convert import convert
+
+VOCAB_SIZE = 320
+CONTEXT = 1024
+LOGIT_STD = 4.0
+MARKERS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0 to 2; the first is BOS, never added, the last EOS
+TEMPLATE = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+CORPUS = (
+    "The user asks and the assistant answers. There is a system in the weather, and then another one. "
+    "Hello world, this is the story of the little server that streams tokens to all of its readers."
+)
+
+_WIDE = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+_ODD = {"hidden_size": 36, "num_attention_heads": 3, "num_key_value_heads": 1, "num_hidden_layers": 3}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.5,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_CONFIGS = {
+    "llama": {**_WIDE, "intermediate_size": 512},
+    "llama-odd": {**_ODD, "intermediate_size": 52, "rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True},
+    "granitemoe": {**_WIDE, **_MULTIPLIERS, "intermediate_size": 256, "num_local_experts": 8, "num_experts_per_tok": 2},
+    "granitemoe-odd": {
+        **_ODD,
+        **_MULTIPLIERS,
+        "intermediate_size": 20,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 3,
+        "tie_word_embeddings": True,
+    },
+}
+VARIANTS = tuple(_CONFIGS)
+
+
+def build(variant, folder, type="f32"):
+    """Save the checkpoint in `folder`/`variant`; return the float32 transformers model and its GGUF's path."""
+    checkpoint = Path(folder, variant)
+    model = random_model(variant)
+    model.save_pretrained(checkpoint)
+    tokenizer().save_pretrained(checkpoint)
+    path = Path(folder, f"{variant}-{type}.gguf")
+    convert(checkpoint, path, type)
+    return model, path
+
+
+@torch.no_grad()
+def random_model(variant):
+    config = transformers.AutoConfig.for_model(
+        variant.removesuffix("-odd"),
+        vocab_size=VOCAB_SIZE,
+        max_position_embeddings=CONTEXT,
+        rms_norm_eps=1e-5,
+        bos_token_id=0,
+        eos_token_id=2,
+        **_CONFIGS[variant],
+    )
+    with torch.random.fork_rng(devices=[]):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    generator = torch.Generator().manual_seed(VARIANTS.index(variant))
+    for _, weight in sorted(model.named_parameters()):
+        if weight.ndim == 1:
+            weight.uniform_(0.5, 1.5, generator=generator)
+        else:
+            weight.normal_(0, weight.shape[-1] ** -0.5, generator=generator)
+    # The last norm sets the logits' size. Its random signs keep a tied head from always predicting its input.
+    signs = torch.randint(2, (config.hidden_size,), generator=generator) * 2 - 1
+    model.model.norm.weight *= signs * LOGIT_STD * getattr(config, "logits_scaling", 1.0)
+    return model
+
+
+@cache
+def tokenizer():
+    """The transformers tokenizer of all variants: the markers, every byte and a few merges."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
+    bpe.pre_tokenizer = byte_level(add_prefix_space=False)
+    bpe.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE, special_tokens=MARKERS, initial_alphabet=byte_level.alphabet(), show_progress=False
+    )
+    bpe.train_from_iterator([CORPUS], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token=MARKERS[0], eos_token=MARKERS[2], chat_template=TEMPLATE
+    )
+
+
+def quantize_q4_k_m(source, out):
+    """Requantise a GGUF of floats with llama.cpp, since Strata's converter writes no K-quants."""
+    import llama_cpp
+
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    partial = out.with_suffix(".partial")
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(partial), params) == 0
+    return partial.replace(out)
