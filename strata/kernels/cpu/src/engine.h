@@ -1,0 +1,102 @@
+// The operations of interface.py: each cuts its work into chunks for the pool, and runs an Isa's loops on them.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "isa.h"
+#include "pool.h"
+
+inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// A matrix, or a stack of them.
+struct Matrix {
+    const Format* format;
+    const uint8_t* data;
+    int width, outputs;
+
+    size_t row_bytes() const { return size_t(width / format->block) * format->bytes; }
+    size_t prepared_bytes() const { return size_t(ceil_div(width, 32)) * format->prepared_bytes; }
+    const uint8_t* row(int output, int expert = 0) const {
+        return data + (size_t(expert) * outputs + output) * row_bytes();
+    }
+};
+
+struct Experts {
+    std::optional<Matrix> gate;
+    Matrix up, down;
+    int count;
+    Activation activation;
+};
+
+struct Heads {
+    int queries, keys, size;
+    float scale;
+    const float* frequencies;
+    int pairs;
+    bool adjacent_pairs;
+};
+
+struct Batch {
+    int32_t *tokens, *positions, *slots;
+    const int32_t *spans, *outputs, *page_table;
+    int rows, span_count, output_count, table_width;
+};
+
+struct Sequences {
+    int32_t *tokens, *lengths, *ended;
+    const int32_t *stop_tokens, *seeds, *top_k;
+    const Settings* settings;
+    int32_t* counts;
+    const float* bias;
+    int stop_count;
+};
+
+// Memory that an operation needs while it runs. It is kept, because fresh pages are slow.
+template <class T> class Scratch {
+public:
+    T* reserve(size_t count) {
+        if (count > capacity) items.reset(new T[2 * count]), capacity = 2 * count;
+        return items.get();
+    }
+
+private:
+    std::unique_ptr<T[]> items;
+    size_t capacity = 0;
+};
+
+class Engine {
+public:
+    Engine(const Isa& isa, int threads) : isa(isa), pool(threads) {}
+
+    void feed(Batch, Sequences);
+    void embed(Matrix table, const int32_t* tokens, int rows, float scale, float* out);
+    void norm(float* residual, const float* weight, float eps, const float* update, int parts, float scale,
+              const int32_t* pick, int rows, int width, float* out);
+    void linear(const float* x, int rows, const std::vector<Matrix>&, float* out);
+    void activate(const float* x, int rows, int width, Activation, float* out);
+    void attend(float* qkv, Heads, uint16_t* pages, size_t page_stride, Batch, float* out);
+    void route(const float* logits, int count, int used, Batch, int32_t* ids, float* weights);
+    void experts(const float* x, int rows, const int32_t* ids, const float* weights, int used, Experts, float* out);
+    void sample(const float* logits, int vocab, Batch, Sequences, int32_t* drawn);
+
+    const Isa& isa;
+
+private:
+    // Calls body(row) for each row, in chunks that are worth handing to another thread.
+    void for_rows(int rows, int floats_in_row, const auto& body) {
+        int step = std::max(1, 4096 / std::max(1, floats_in_row));
+        pool.run(ceil_div(rows, step), [&](int chunk) {
+            for (int row = chunk * step; row < std::min(rows, (chunk + 1) * step); row++) body(size_t(row));
+        });
+    }
+
+    std::vector<const uint8_t*> prepare(const float* x, int rows, const std::vector<Matrix>&);
+    int columns_per_chunk(int columns, int least) const;
+
+    Pool pool;
+    Scratch<uint8_t> prepared[2], inner;
+    Scratch<float> floats;
+};

@@ -1,0 +1,57 @@
+// AVX2 with FMA and F16C. vectors.h says what these functions do.
+#pragma once
+
+constexpr bool WIDE_SUMS = false;
+
+INLINE Words transposed(const uint8_t* p, size_t stride) {
+    __m256i v[4];
+    UNROLL for (int r = 0; r < 4; r++)
+        v[r] = _mm256_loadu2_m128i((const __m128i*)(p + (r + 4) * stride), (const __m128i*)(p + r * stride));
+    __m256i a = _mm256_unpacklo_epi32(v[0], v[1]), b = _mm256_unpacklo_epi32(v[2], v[3]);
+    __m256i c = _mm256_unpackhi_epi32(v[0], v[1]), d = _mm256_unpackhi_epi32(v[2], v[3]);
+    return {U(_mm256_unpacklo_epi64(a, b)), U(_mm256_unpackhi_epi64(a, b)), U(_mm256_unpacklo_epi64(c, d)),
+            U(_mm256_unpackhi_epi64(c, d))};
+}
+
+INLINE __m128i low_half(__m256i v) { return _mm256_castsi256_si128(v); }
+INLINE __m128i high_half(__m256i v) { return _mm256_extracti128_si256(v, 1); }
+
+INLINE F from_half(U v) {
+    __m256i bits = __m256i(v & 0xFFFF);
+    return _mm256_cvtph_ps(_mm_packus_epi32(low_half(bits), high_half(bits)));
+}
+
+INLINE F load_halves(const uint16_t* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
+INLINE uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE U look_up(const int8_t* table, U v) {
+    return U(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(v)));
+}
+
+INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
+INLINE bool any(I mask) { return _mm256_movemask_ps(F(mask)); }
+
+INLINE float fold(F v, auto join) {
+    v = join(v, _mm256_permute2f128_ps(v, v, 1));
+    v = join(v, _mm256_permute_ps(v, 0x4E));
+    return join(v, _mm256_permute_ps(v, 0xB1))[0];
+}
+
+INLINE float sum_of(F v) { return fold(v, [](F a, F b) { return a + b; }); }
+INLINE float max_of(F v) { return fold(v, [](F a, F b) { return max(a, b); }); }
+
+INLINE void store_bytes(int8_t* to, I v) {
+    __m128i shorts = _mm_packs_epi32(low_half(__m256i(v)), high_half(__m256i(v)));
+    _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(shorts, shorts));
+}
+
+template <bool SIGNED> INLINE I dot4(I partial, U codes, I inputs) {
+    __m256i w = __m256i(codes), x = __m256i(inputs);
+    if (SIGNED) x = _mm256_sign_epi8(x, w), w = _mm256_abs_epi8(w);
+    __m256i sum = _mm256_add_epi16(__m256i(partial), _mm256_maddubs_epi16(w, x));
+    asm("" : "+x"(sum));  // or the compiler puts off all the additions, and spills their terms
+    return I(sum);
+}
+
+INLINE I widen(I partial) { return I(_mm256_madd_epi16(__m256i(partial), _mm256_set1_epi16(1))); }

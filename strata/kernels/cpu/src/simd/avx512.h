@@ -1,0 +1,39 @@
+// AVX-512 with BW, DQ, VL and VNNI. vectors.h says what these functions do.
+#pragma once
+
+constexpr bool WIDE_SUMS = true;
+
+INLINE Words transposed(const uint8_t* p, size_t stride) {
+    __m512i v[4];
+    UNROLL for (int r = 0; r < 4; r++) {
+        v[r] = _mm512_castsi128_si512(load<__m128i>(p + r * stride));
+        v[r] = _mm512_inserti32x4(v[r], load<__m128i>(p + (r + 4) * stride), 1);
+        v[r] = _mm512_inserti32x4(v[r], load<__m128i>(p + (r + 8) * stride), 2);
+        v[r] = _mm512_inserti32x4(v[r], load<__m128i>(p + (r + 12) * stride), 3);
+    }
+    __m512i a = _mm512_unpacklo_epi32(v[0], v[1]), b = _mm512_unpacklo_epi32(v[2], v[3]);
+    __m512i c = _mm512_unpackhi_epi32(v[0], v[1]), d = _mm512_unpackhi_epi32(v[2], v[3]);
+    return {U(_mm512_unpacklo_epi64(a, b)), U(_mm512_unpackhi_epi64(a, b)), U(_mm512_unpacklo_epi64(c, d)),
+            U(_mm512_unpackhi_epi64(c, d))};
+}
+
+INLINE F from_half(U v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(v))); }
+INLINE F load_halves(const uint16_t* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
+INLINE uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE U look_up(const int8_t* table, U v) {
+    return U(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(v)));
+}
+
+INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE F max(F a, F b) { return _mm512_max_ps(a, b); }
+INLINE bool any(I mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
+INLINE float sum_of(F v) { return _mm512_reduce_add_ps(v); }
+INLINE float max_of(F v) { return _mm512_reduce_max_ps(v); }
+INLINE void store_bytes(int8_t* to, I v) { store(to, _mm512_cvtepi32_epi8(__m512i(v))); }
+
+template <bool> INLINE I dot4(I partial, U codes, I inputs) {
+    return I(_mm512_dpbusd_epi32(__m512i(partial), __m512i(codes), __m512i(inputs)));
+}
+
+INLINE I widen(I partial) { return partial; }

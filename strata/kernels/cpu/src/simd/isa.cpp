@@ -1,0 +1,31 @@
+// Compiled once for each instruction set, with ISA as its name.
+// All code here has internal linkage and none comes from the C++ library, so the linker cannot mix the builds.
+#include "../isa.h"
+
+#include <math.h>
+#include <string.h>
+#ifndef ISA_portable
+#include <immintrin.h>
+#endif
+
+namespace {
+
+#include "vectors.h"
+
+#include "groups.h"
+
+#include "formats.h"
+#include "multiply.h"
+#include "pages.h"
+#include "rows.h"
+
+constexpr Format formats[] = {
+    format<F32>(),  format<F16>(),  format<BF16>(), format<Q8_0>(), format<Q4_0>(),   format<Q4_1>(),   format<Q5_0>(),
+    format<Q5_1>(), format<Q4_K>(), format<Q5_K>(), format<Q6_K>(), format<IQ4_NL>(), format<IQ4_XS>(),
+};
+
+}  // namespace
+
+const Isa ISA = {
+    formats, sizeof formats / sizeof *formats, add_scaled, rms_norm, activate, store_token, attend_page, score, mass, draw,
+};

@@ -1,0 +1,78 @@
+// Attention over one head's part of one page. Keys lie transposed, so neither product sums across lanes.
+#pragma once
+
+void store_token(const float* key, const float* value, int size, int token, uint16_t* page) {
+    for (int i = 0; i < size; i++) {
+        page[token * size + i] = to_half(value[i]);
+        page[(size + i) * PAGE_TOKENS + token] = to_half(key[i]);
+    }
+}
+
+// For R rows, c = keep * c + a b, where b is float16. Works on whole blocks of columns: at most 64 of them.
+// Prefetches `ahead` in step with b, unless it is null.
+template <int R>
+[[gnu::noinline]] void multiply_halves(const float* a, int a_stride, const uint16_t* b, int b_stride, float* c,
+                                       int c_stride, int depth, int columns, const float* keep,
+                                       const uint16_t* ahead) {
+    constexpr int V = R <= 3 || LANES == 16 ? 4 : 2;
+    for (int column = 0; column < columns; column += V * LANES) {
+        F sums[R][V];
+        UNROLL for (int r = 0; r < R; r++) {
+            UNROLL for (int v = 0; v < V; v++)
+                sums[r][v] = keep ? keep[r] * load<F>(c + r * c_stride + column + v * LANES) : F{};
+        }
+        for (int k = 0; k < depth; k++) {
+            if (ahead) {
+                UNROLL for (int i = 0; i < V * LANES; i += 32) __builtin_prefetch(ahead + i);
+                ahead += V * LANES;
+            }
+            UNROLL for (int v = 0; v < V; v++) {
+                F halves = load_halves(b + k * b_stride + column + v * LANES);
+                UNROLL for (int r = 0; r < R; r++) sums[r][v] = fma(splat(a[r * a_stride + k]), halves, sums[r][v]);
+            }
+        }
+        UNROLL for (int r = 0; r < R; r++) {
+            UNROLL for (int v = 0; v < V; v++) store(c + r * c_stride + column + v * LANES, sums[r][v]);
+        }
+    }
+}
+
+// Turns a query's scores into shares, and returns the factor by which its earlier shares shrink.
+INLINE float soften(float* scores, int visible, float& peak, float& total) {
+    constexpr int COUNT = PAGE_TOKENS / LANES;
+    F values[COUNT], highest = splat(peak), sum{};
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        values[i] = load<F>(scores + i * LANES);
+        if (visible < PAGE_TOKENS) values[i] = lane_numbers() < visible - i * LANES ? values[i] : splat(-INFINITY);
+        highest = max(highest, values[i]);
+    }
+    float new_peak = max_of(highest), keep = exp(splat(peak - new_peak))[0];
+    UNROLL for (int i = 0; i < COUNT; i++) {
+        F shares = exp(values[i] - new_peak);
+        store(scores + i * LANES, shares);
+        sum += shares;
+    }
+    peak = new_peak, total = total * keep + sum_of(sum);
+    return keep;
+}
+
+// Reading a whole block of the last token's values runs on into the keys, so it stays inside the page.
+void attend_page(Queries& q, const uint16_t* page, int first_position, const uint16_t* next_page) {
+    constexpr int MOST = 6;
+    const int keys = PAGE_TOKENS * q.size;
+    for (int first = 0; first < q.count; first += MOST) {
+        int count = lesser(MOST, q.count - first);
+        int tokens = lesser(PAGE_TOKENS, q.positions[first + count - 1] + 1 - first_position);
+        if (tokens <= 0) continue;
+        with_constant<MOST>(count, [&]<int R> {
+            alignas(64) float scores[R][PAGE_TOKENS];
+            float keep[R];
+            multiply_halves<R>(q.values + first * q.size, q.size, page + keys, PAGE_TOKENS, scores[0], PAGE_TOKENS,
+                               q.size, tokens, nullptr, first ? nullptr : page);
+            for (int r = 0, i = first; r < R; r++, i++)
+                keep[r] = soften(scores[r], q.positions[i] + 1 - first_position, q.peak[i], q.total[i]);
+            multiply_halves<R>(scores[0], PAGE_TOKENS, page, q.size, q.sums + first * q.stride, q.stride, tokens,
+                               q.size, keep, first || !next_page ? nullptr : next_page + keys);
+        });
+    }
+}
