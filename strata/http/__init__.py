@@ -1,0 +1,1 @@
+"""The HTTP routes: one file a protocol, over one core (`service`, `answer`)."""

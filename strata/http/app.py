@@ -1,0 +1,81 @@
+"""The table of routes, and the one place where exceptions become replies."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from strata.errors import StrataError
+from strata.http import info
+from strata.http.body import MAX_BODY_BYTES, json_response
+from strata.http.chat_completions import chat_completions
+from strata.http.completions import completions
+from strata.http.errors import ApiError
+from strata.http.openai import error_body
+from strata.http.service import LOADING, Loading, log
+
+BACKLOG = 2048  # connections that arrive together; past it, a client waits a second to try again
+SHUTDOWN_SECONDS = 1.0  # for the last words to open requests
+
+ROUTES = [
+    web.get("/health", info.health),
+    web.post("/tokenize", info.tokenize),
+    web.post("/detokenize", info.detokenize),
+    web.post("/v1/completions", completions),
+    web.post("/v1/chat/completions", chat_completions),
+    web.post("/chat/completions", chat_completions),
+    web.get("/v1/models", info.models),
+    web.get("/models", info.models),
+    web.get("/v1/models/{id:.+}", info.model),
+]
+
+
+@web.middleware
+async def report_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except StrataError as cause:
+        error = ApiError.of(cause)
+    except web.HTTPRequestEntityTooLarge:
+        error = ApiError(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
+    except web.HTTPException as cause:
+        error = ApiError(cause.status, f"{cause.reason}: {request.method} {request.rel_url.raw_path}")
+    except (web.RequestPayloadError, ConnectionError):
+        error = ApiError(400, "The body did not arrive whole, or does not match its Content-Encoding.")
+    except Exception:
+        log.exception("%s failed", request.rel_url.raw_path)
+        if request.writer.output_size:
+            raise  # in mid-stream: aiohttp drops the connection, which no client takes for success
+        error = ApiError(500, "The server failed; its log has the cause.")
+    if request.method == "POST":  # polls of /health would fill the log
+        log.info("%.80s: %d %s", request.rel_url.raw_path, error.status, error.code or error.param or "")
+    response = json_response(error_body(error), error.status)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+@asynccontextmanager
+async def listen(loading: Loading, host: str, port: int) -> AsyncIterator[str]:
+    """Serves for the length of the block, and gives the URL. Open requests then end with an error."""
+    app = web.Application(middlewares=[report_errors], client_max_size=MAX_BODY_BYTES)
+    app[LOADING] = loading
+    app.add_routes(ROUTES)
+    logging.getLogger("aiohttp.server").disabled = True  # it logs malformed requests, with their text and a traceback
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port, backlog=BACKLOG).start()
+        except (OSError, UnicodeError) as error:
+            reason = str(getattr(error, "strerror", error)).rpartition(": ")[2].lower()
+            raise StrataError(f"cannot listen on {host} port {port}: {reason}") from None
+        bound_host, bound_port = runner.addresses[0][:2]
+        yield f"http://[{bound_host}]:{bound_port}" if ":" in bound_host else f"http://{bound_host}:{bound_port}"
+    finally:
+        service, loading.service, loading.excuse = loading.service, None, "The server is shutting down."
+        if service:
+            service.fail_all(ApiError(503, loading.excuse))
+        await runner.cleanup()

@@ -1,0 +1,148 @@
+"""What OpenAI's Chat Completions and Completions have in common: errors, usage and the course of a stream."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from aiohttp import web
+from msgspec import Struct
+
+from strata.chat.reply import Piece
+from strata.errors import StrataError
+from strata.http.answer import Answer, Job, Timings
+from strata.http.body import json_response
+from strata.http.errors import ApiError, BadField
+from strata.http.options import Options
+from strata.http.service import Service
+from strata.http.sse import event, event_stream
+
+Json = dict[str, Any]
+
+ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "unavailable_error"}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: str | None = None
+
+
+class Body(Options, kw_only=True):
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    timings_per_token: bool = False
+    # From here on, only read in order to be refused.
+    response_format: ResponseFormat | None = None
+    grammar: Any = None
+    json_schema: Any = None
+    mirostat: float = 0
+    typical_p: float = 1
+    dry_multiplier: float = 0
+    xtc_probability: float = 0
+
+    def unsupported(self) -> dict[str, Any]:
+        """Features that would change the answer, each with a true value if it is asked for."""
+        return {
+            "response_format": self.response_format and self.response_format.type not in (None, "text"),
+            "grammar": self.grammar,
+            "json_schema": self.json_schema is not None,
+            "mirostat": self.mirostat,
+            "typical_p": self.typical_p != 1,
+            "dry_multiplier": self.dry_multiplier,
+            "xtc_probability": self.xtc_probability,
+        }
+
+    def refuse_unsupported(self) -> None:
+        for name, asked in self.unsupported().items():
+            if asked:
+                raise BadField(name, "this server does not support it, and the answer would differ without it")
+
+
+class Format(ABC):
+    """How one route words its choices."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    @abstractmethod
+    def whole(self, index: int, piece: Piece) -> Json: ...
+
+    @abstractmethod
+    def delta(self, index: int, piece: Piece) -> Json: ...
+
+    def opening(self, index: int) -> Json | None:
+        return None
+
+    def idle(self) -> Json | None:
+        """Sent with the keep-alive comment, for clients that do not count comments."""
+        return None
+
+
+def error_body(error: ApiError) -> Json:
+    kind = ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def finite(logprob: float | None) -> float:
+    """JSON has no -inf; OpenAI writes -9999."""
+    return logprob if logprob is not None and logprob > -9999 else -9999.0
+
+
+def _totals(timings: Timings) -> Json:
+    prompt = timings.prompt_n + timings.cache_n
+    usage = {
+        "prompt_tokens": prompt,
+        "completion_tokens": timings.predicted_n,
+        "total_tokens": prompt + timings.predicted_n,
+        "prompt_tokens_details": {"cached_tokens": timings.cache_n},
+        "completion_tokens_details": {"reasoning_tokens": 0},
+    }
+    return {"usage": usage, "timings": timings}
+
+
+async def respond(request: web.Request, service: Service, body: Body, job: Job, form: Format) -> web.StreamResponse:
+    head = {
+        "id": form.id_prefix + secrets.token_hex(12),
+        "object": form.chunk_object if body.stream else form.whole_object,
+        "created": int(time.time()),
+        "model": service.name,
+    }
+    with service.submit(job, request.path) as answer:
+        if body.stream:
+            return await _stream(request, body, answer, form, head)
+        choices = [form.whole(index, piece) for index, piece in enumerate(await answer.collect())]
+        return json_response({**head, "choices": choices, **_totals(answer.timings())})
+
+
+async def _stream(request: web.Request, body: Body, answer: Answer, form: Format, head: Json) -> web.StreamResponse:
+    def chunk(choice: Json | None, timed: bool = False) -> bytes:
+        if choice is None:
+            return b""
+        if timed:
+            return event({**head, "choices": [choice], "timings": answer.timings()})
+        return event({**head, "choices": [choice]})
+
+    async def send(index: int, piece: Piece) -> None:
+        """Tokens get a chunk even when they have no text yet, so that a client can time them."""
+        if piece.finish is None:
+            return await write(chunk(form.delta(index, piece), body.timings_per_token))
+        last = form.delta(index, Piece(piece.text, piece.tokens)) if piece.text or piece.tokens else None
+        finish = form.delta(index, Piece("", [], piece.finish))
+        await write(chunk(last, body.timings_per_token) + chunk(finish, answer.done))
+
+    response = web.StreamResponse()
+    async with event_stream(request, response, b": keep-alive\n\n" + chunk(form.idle())) as write:
+        await write(b"".join(chunk(form.opening(index)) for index in range(len(answer.replies))))
+        try:
+            await answer.stream(send)
+        except StrataError as error:  # without [DONE]; the SDK would take a stream that merely ends for a success
+            await write(event(error_body(ApiError.of(error))))
+        else:
+            with_usage = body.stream_options and body.stream_options.include_usage
+            usage = event({**head, "choices": [], **_totals(answer.timings())}) if with_usage else b""
+            await write(usage + b"data: [DONE]\n\n")
+    return response

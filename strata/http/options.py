@@ -1,0 +1,94 @@
+"""The fields that steer generation, with their ranges. Protocols with other names translate to these."""
+
+import random
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from strata.chat.reply import StopString
+from strata.http.errors import BadField
+from strata.messages import Sampling
+
+MAX_CHOICES = 128  # prompts times n
+MAX_STOPS = 32
+MAX_STOP_CHARS = 1024
+GREEDY_BELOW = 1e-4  # a temperature or top-p this small leaves one token, and could overflow the logits
+SEED_STRIDE = 0x9E3779B9  # odd, so the choices of a request never share a seed
+
+Limit = Annotated[int, Meta(ge=-1)]  # -1 is none
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+
+# The fields that a model file can give defaults for, and their names under `general.sampling`.
+GGUF_NAMES = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+}
+
+
+class Options(Struct, kw_only=True):
+    max_completion_tokens: Limit | None = None
+    max_tokens: Limit | None = None
+    n_predict: Limit | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Limit | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: int = -1
+
+    def reply_limit(self) -> int | None:
+        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
+        limit = next((limit for limit in limits if limit is not None), -1)
+        return None if limit == -1 else limit
+
+    def stop_strings(self) -> list[StopString]:
+        return [StopString(text) for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]
+
+    def samplings(self, choices: int, defaults: Sampling, vocab: int, logprobs: int | None) -> list[Sampling]:
+        """One for each choice. They differ in their seeds."""
+        if not all(0 <= token < vocab for token in self.logit_bias):
+            raise BadField("logit_bias", f"keys must be token ids from 0 to {vocab - 1}")
+        given = {name: value for name in GGUF_NAMES if (value := getattr(self, name)) is not None}
+        asked = msgspec.structs.replace(defaults, **given)
+        greedy = min(asked.temperature, asked.top_p) < GREEDY_BELOW
+        seed = random.getrandbits(32) if self.seed == -1 else self.seed
+        return [
+            Sampling(
+                temperature=0.0 if greedy else asked.temperature,
+                top_k=asked.top_k if 0 < asked.top_k < vocab else 0,
+                top_p=1.0 if greedy else asked.top_p,
+                min_p=asked.min_p,
+                repeat_penalty=asked.repeat_penalty,
+                presence_penalty=self.presence_penalty,
+                frequency_penalty=self.frequency_penalty,
+                logit_bias=self.logit_bias,
+                seed=(seed + choice * SEED_STRIDE) % 2**32,
+                logprobs=logprobs,
+            )
+            for choice in range(choices)
+        ]
+
+
+def model_defaults(metadata: Mapping[str, Any]) -> Sampling:
+    """OpenAI's defaults, but for what the file recommends. A value that a request could not ask for is passed over."""
+    defaults = {}
+    for name, key in GGUF_NAMES.items():
+        if (value := metadata.get(f"general.sampling.{key}")) is not None:
+            with suppress(msgspec.ValidationError):
+                defaults[name] = getattr(msgspec.convert({name: value}, Options), name)
+    return Sampling(**defaults)

@@ -1,0 +1,122 @@
+"""What all protocols share: the loaded model, the checks before the engine, and the life of a request."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from strata.chat.conversation import Conversation, Renderer
+from strata.chat.tokenizer import Tokenizer
+from strata.errors import StrataError
+from strata.http.answer import Answer, Job
+from strata.http.errors import ApiError, BadField, Overflow
+from strata.http.options import MAX_CHOICES, Options
+from strata.messages import Sampling
+from strata.scheduler.engine import Engine
+from strata.scheduler.request import Request
+
+MAX_WAITING = 1024  # sequences in the queue
+
+log = logging.getLogger("strata")
+
+
+@dataclass
+class Service:
+    name: str
+    engine: Engine
+    tokenizer: Tokenizer
+    renderer: Renderer | None  # None for a model without a chat template
+    defaults: Sampling = field(default_factory=Sampling)
+    max_reply: int | None = None
+    created: int = field(default_factory=lambda: int(time.time()))
+    _answers: set[Answer] = field(default_factory=set)
+
+    def render(self, conversation: Conversation, param: str) -> list[int]:
+        """Here and below, `param` is the protocol's name for the field, for errors."""
+        if self.renderer is None:
+            advice = "use /v1/completions, or start the server with --chat-template-file"
+            raise ApiError(400, f"This model has no chat template for `{param}`: {advice}.", param)
+        try:
+            return self.renderer.render(conversation)
+        except StrataError as error:
+            raise BadField(param, str(error)) from None
+
+    def check_ids(self, ids: list[int], param: str) -> None:
+        vocab = self.engine.ready.vocab
+        if ids and not 0 <= min(ids) <= max(ids) < vocab:
+            raise BadField(param, f"token ids must be from 0 to {vocab - 1}")
+
+    def plan(self, prompts: list[list[int]], param: str, options: Options, logprobs: int | None = None) -> Job:
+        """Makes every promise of `Request` true. It changes nothing, so it may run in a thread."""
+        ready, choices = self.engine.ready, len(prompts) * options.n
+        if choices > MAX_CHOICES:
+            raise BadField("n", f"prompts times n must be at most {MAX_CHOICES}")
+        samplings = iter(options.samplings(choices, self.defaults, ready.vocab, logprobs))
+        limit = min(limit for limit in (options.reply_limit(), self.max_reply, ready.context) if limit is not None)
+        stop_tokens = frozenset(() if options.ignore_eos else self.tokenizer.stop_tokens)
+        requests = []
+        for prompt in prompts:
+            if not prompt:
+                raise BadField(param, "a prompt needs at least one token")
+            room = ready.context - len(prompt)
+            if room < min(limit, 1):
+                raise Overflow(param, len(prompt), ready.context)
+            self.check_ids(prompt, param)
+            for _ in range(options.n):
+                requests.append(Request(prompt, min(limit, room), next(samplings), stop_tokens, options.cache_prompt))
+        return Job(requests, options.n, options.stop_strings())
+
+    @contextmanager
+    def submit(self, job: Job, route: str) -> Iterator[Answer]:
+        """However the block is left, the work ends with it. A closed connection leaves it by cancellation."""
+        if self.engine.waiting + len(job.requests) > MAX_WAITING:
+            raise ApiError(429, f"The queue is full ({MAX_WAITING} waiting). Try again shortly.", code="queue_full")
+        arrived = time.monotonic()
+        answer = Answer(job, [self.engine.submit(request) for request in job.requests], self.tokenizer)
+        self._answers.add(answer)
+        try:
+            yield answer
+        finally:
+            self._answers.remove(answer)
+            answer.cancel()
+            _log(route, answer, time.monotonic() - arrived)
+
+    def fail_all(self, error: StrataError) -> None:
+        for answer in self._answers:
+            answer.cancel(error)
+
+
+@dataclass
+class Loading:
+    """The port opens before the model is loaded, so the app starts with an empty place for the service."""
+
+    service: Service | None = None
+    excuse: str = "The model is loading."
+
+
+LOADING = web.AppKey("loading", Loading)
+
+
+def service_of(request: web.Request) -> Service:
+    loading = request.app[LOADING]
+    if loading.service is None:
+        raise ApiError(503, loading.excuse)
+    return loading.service
+
+
+def _log(route: str, answer: Answer, seconds: float) -> None:
+    timings = answer.timings()
+    log.info(
+        "%s: %s in %.2f s; prompt %d + %d cached, %.0f/s; reply %d, %.1f/s",
+        route,
+        "+".join(sorted(set(answer.finishes))) if answer.done else "cut off",
+        seconds,
+        timings.prompt_n,
+        timings.cache_n,
+        timings.prompt_per_second,
+        timings.predicted_n,
+        timings.predicted_per_second,
+    )

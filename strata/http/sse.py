@@ -1,0 +1,46 @@
+"""Server-sent events that never fall silent."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+KEEP_ALIVE_SECONDS = 10.0
+HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+Write = Callable[[bytes], Awaitable[None]]
+
+
+def event(value: Any) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(value)
+
+
+@asynccontextmanager
+async def event_stream(request: web.Request, response: web.StreamResponse, ping: bytes) -> AsyncIterator[Write]:
+    """Sends the headers at once, and `ping` after every silence. A client that has left ends the block quietly."""
+    written = monotonic()
+
+    def write(data: bytes) -> Awaitable[None]:
+        nonlocal written
+        written = monotonic()  # cheaper than resetting a timer for each token
+        return response.write(data)
+
+    async def keep_alive() -> None:
+        with suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(written + KEEP_ALIVE_SECONDS - monotonic())
+                if monotonic() >= written + KEEP_ALIVE_SECONDS:
+                    await write(ping)
+
+    response.headers.update(HEADERS)
+    await response.prepare(request)
+    pinger = asyncio.create_task(keep_alive())
+    try:
+        with suppress(ConnectionError):
+            yield write
+    finally:
+        pinger.cancel()

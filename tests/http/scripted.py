@@ -1,0 +1,142 @@
+"""The real HTTP layer, tokenizer and template, over an engine that writes what a test tells it to."""
+
+import asyncio
+import json
+import time
+from contextlib import asynccontextmanager
+
+import aiohttp
+from gguf import TokenType
+
+from strata.chat.conversation import Renderer
+from strata.chat.template import ChatTemplate
+from strata.chat.tokenizer import Tokenizer
+from strata.http.app import listen
+from strata.http.service import Loading, Service
+from strata.messages import Ready, Token
+from strata.scheduler.request import Generation
+
+BOS, START, END, VOCAB = 256, 257, 258, 259  # an id below 256 is that byte
+CONTEXT = 8192
+TOKENIZER = Tokenizer(
+    {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": [f"<0x{byte:02X}>" if byte != 32 else "▁" for byte in range(256)]
+        + ["<s>", "<|im_start|>", "<|im_end|>"],
+        "tokenizer.ggml.token_type": [int(TokenType.BYTE if byte != 32 else TokenType.NORMAL) for byte in range(256)]
+        + [int(TokenType.CONTROL)] * 3,
+        "tokenizer.ggml.scores": [0.0] * VOCAB,
+        "tokenizer.ggml.add_space_prefix": False,
+        "tokenizer.ggml.bos_token_id": BOS,
+        "tokenizer.ggml.eos_token_id": END,
+    }
+)
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant:{{ opener }}{% endif %}"
+)
+HI = [{"role": "user", "content": "hi"}]
+
+
+def renderer(source=CHATML):
+    return Renderer(ChatTemplate(source, TOKENIZER), TOKENIZER)
+
+
+class ScriptedEngine:
+    """Plays `script` to every request, one group of ids for each turn of the event loop.
+
+    If the script runs out before the request's end, the generation stays open, for the test to push to or end.
+    """
+
+    ready = Ready("cpu", VOCAB, 4 * CONTEXT, CONTEXT, slots=4, page_tokens=16, pages=CONTEXT // 16, max_rows=64)
+
+    def __init__(self):
+        self.waiting = self.cached = 0
+        self.generations = []
+        self.writes("ok", END)
+
+    def writes(self, *parts):
+        """A text is played byte by byte, an id alone, and a list of ids at once."""
+        self.script = []
+        for part in parts:
+            if isinstance(part, str):
+                self.script += [[byte] for byte in part.encode()]
+            else:
+                self.script.append([part] if isinstance(part, int) else part)
+
+    @property
+    def request(self):
+        return self.generations[-1].request
+
+    def submit(self, request):
+        generation = Generation(request)
+        generation.cached = self.cached
+        self.generations.append(generation)
+        if request.max_tokens == 0:
+            generation.end("length")
+        asyncio.get_running_loop().call_soon(self._play, generation, iter(self.script), 0)
+        return generation
+
+    def _play(self, generation, groups, count):
+        request, group = generation.request, next(groups, None)
+        if group is None or generation.finish:
+            return
+        for id in group:
+            count += 1
+            generation.last_token_at = time.monotonic()
+            if count == 1:
+                generation.first_token_at = generation.last_token_at
+            top = [(id, -0.5), (0xE6, -2.0), (0xE7, float("-inf"))][: request.sampling.logprobs]
+            generation.push(Token(id) if request.sampling.logprobs is None else Token(id, -0.5, top))
+            if id in request.stop_tokens or count == request.max_tokens:
+                return generation.end("stop" if id in request.stop_tokens else "length")
+        asyncio.get_running_loop().call_soon(self._play, generation, groups, count)
+
+
+class Api:
+    def __init__(self, url, session, loading=None):
+        self.url, self.session, self.loading = url, session, loading
+        if loading:
+            self.service, self.engine = loading.service, loading.service.engine
+
+    def open(self, path, **body):
+        return self.session.post(self.url + path, json=body)
+
+    async def get(self, path):
+        async with self.session.get(self.url + path) as response:
+            return response.status, await response.json()
+
+    async def post(self, path, status=200, **body):
+        """The reply's JSON; for a stream, the list of its events before [DONE]."""
+        async with self.open(path, **body) as response:
+            text = await response.text()
+        assert response.status == status, text
+        if response.content_type != "text/event-stream":
+            return json.loads(text)
+        *chunks, last = events(text)
+        assert last == "[DONE]"
+        return chunks
+
+    async def chat(self, status=200, **body):
+        return await self.post("/v1/chat/completions", status, **{"messages": HI, **body})
+
+    async def complete(self, status=200, **body):
+        return await self.post("/v1/completions", status, **{"prompt": "hi", **body})
+
+
+def events(text):
+    data = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data:")]
+    return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+@asynccontextmanager
+async def scripted_api():
+    loading = Loading(Service("bytes", ScriptedEngine(), TOKENIZER, renderer()))
+    async with listen(loading, "127.0.0.1", 0) as url, aiohttp.ClientSession() as session:
+        yield Api(url, session, loading)

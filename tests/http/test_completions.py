@@ -1,0 +1,56 @@
+import pytest
+
+from tests.http.scripted import BOS, END
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("a<|im_end|>", [[BOS, 97, END]]),
+        ("", [[BOS]]),
+        (["a", "b"], [[BOS, 97], [BOS, 98]]),
+        ([1, 2], [[1, 2]]),
+        ([[1], [2, 3]], [[1], [2, 3]]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of this route
+async def test_the_forms_of_a_prompt(api, sdk, prompt, expected):
+    reply = await sdk.completions.create(model="any", prompt=prompt)
+    assert [generation.request.prompt for generation in api.engine.generations] == expected
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(["ok"] * len(expected)))
+    assert (reply.object, reply.usage.prompt_tokens) == ("text_completion", sum(map(len, expected)))
+
+
+async def test_echo_with_several_choices_for_each_prompt(api):
+    body = {"prompt": ["a", [98]], "n": 2, "echo": True}
+    whole = await api.complete(**body)
+    assert [choice["text"] for choice in whole["choices"]] == ["aok", "aok", "bok", "bok"]
+    assert (whole["usage"]["prompt_tokens"], whole["usage"]["completion_tokens"]) == (3, 12)
+    texts = [""] * 4
+    for chunk in await api.complete(**body, stream=True):
+        texts[chunk["choices"][0]["index"]] += chunk["choices"][0]["text"]
+    assert texts == ["aok", "aok", "bok", "bok"]
+
+
+async def test_ignore_eos_gives_exactly_max_tokens(api):
+    api.engine.writes("a", END, "bcd")
+    reply = await api.complete(ignore_eos=True, max_tokens=4)
+    assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == ("abc", "length")
+    assert reply["usage"]["completion_tokens"] == 4
+
+
+async def test_no_tokens_at_all(api):
+    reply = await api.complete(max_tokens=0)
+    assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == ("", "length")
+    assert reply["timings"]["predicted_n"] == reply["timings"]["predicted_per_second"] == 0
+
+
+async def test_logprobs_whole_and_streamed(api):
+    api.engine.writes("aéb", END)
+    logprobs = (await api.complete(logprobs=2))["choices"][0]["logprobs"]
+    assert logprobs["tokens"] == ["a", "\\xc3", "\\xa9", "b"]
+    assert logprobs["token_logprobs"] == [-0.5] * 4
+    assert logprobs["top_logprobs"][1] == {"\\xc3": -0.5, "\\xe6": -2.0}
+    assert logprobs["text_offset"] == [0, 1, 1, 2]
+    parts = [chunk["choices"][0]["logprobs"] for chunk in await api.complete(logprobs=2, stream=True)]
+    assert {key: [item for part in parts for item in part[key]] for key in logprobs} == logprobs
