@@ -13,6 +13,7 @@ from strata.http.errors import ApiError, BadField
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 64
+MAX_VALUES = 2_000_000  # each costs far more than its bytes, in memory and in time with the GIL
 INLINE_BYTES = 4096  # a larger body takes long enough to tokenise that other streams would notice
 
 # An escaped backslash and a surrogate pair are matched only so that the search steps over them.
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 def loads(text: str) -> Any:
     """Repairs unpaired surrogates, and lets NaN through, so that validation can name its field. Raises ValueError."""
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise ValueError(f"more than {MAX_VALUES} commas and opening brackets")
     if "\\ud" in text or "\\uD" in text:
         text = ESCAPE.sub(lambda match: match[1] or "\ufffd", text)
     too_deep = ValueError(f"nested deeper than {MAX_DEPTH} levels")

@@ -16,6 +16,7 @@ from strata.http.openai import Body, Format, Json, finite, respond
 from strata.http.service import Service, service_of
 from strata.messages import MAX_TOP_LOGPROBS, Token
 
+MAX_MESSAGES = 2**16
 ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -54,7 +55,7 @@ class ChatMessage(Struct):
 
 
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012

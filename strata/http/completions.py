@@ -46,7 +46,7 @@ def _plan(service: Service, body: CompletionBody) -> tuple[Job, "TextFormat"]:
     if body.echo and body.logprobs is not None:
         raise BadField("echo", "this server does not give `logprobs` for the prompt")
     tokenizer, given = service.tokenizer, _prompts(body.prompt)
-    prompts = [tokenizer.encode(prompt, add_special=True) if isinstance(prompt, str) else prompt for prompt in given]
+    prompts = [service.encode(prompt, "prompt") if isinstance(prompt, str) else prompt for prompt in given]
     job = service.plan(prompts, "prompt", body, body.logprobs)
     echoes = [prompt if isinstance(prompt, str) else tokenizer.decode(prompt) for prompt in given] if body.echo else []
     return job, TextFormat(tokenizer, job, echoes, body.logprobs is not None)

@@ -22,10 +22,10 @@ class BadField(ApiError):
 class Overflow(ApiError):
     """Clients look for this wording, and compact their history. No other error may resemble it."""
 
-    def __init__(self, param: str, tokens: int, limit: int) -> None:
+    def __init__(self, param: str, tokens: int, limit: int, exact: bool = True) -> None:
         message = (
             f"This model's maximum context length is {limit} tokens, for prompt and reply together. "
-            f"However, your `{param}` resulted in {tokens} tokens."
+            f"However, your `{param}` resulted in {'' if exact else 'about '}{tokens} tokens."
         )
         super().__init__(400, message, param, "context_length_exceeded")
         self.tokens, self.limit = tokens, limit

@@ -1,17 +1,19 @@
 """Routes that never wait for the engine: health, the model's description and its tokenizer."""
 
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from strata.http.body import json_response, read
 from strata.http.service import Service, service_of
 
+MAX_TOKENIZE_CHARS = 4_000_000
+
 
 class TokenizeBody(Struct):
-    content: str
+    content: Annotated[str, Meta(max_length=MAX_TOKENIZE_CHARS)]
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False

@@ -19,6 +19,7 @@ from strata.scheduler.engine import Engine
 from strata.scheduler.request import Request
 
 MAX_WAITING = 1024  # sequences in the queue
+SLICE_CHARS = 2**18
 
 log = logging.getLogger("strata")
 
@@ -39,10 +40,25 @@ class Service:
         if self.renderer is None:
             advice = "use /v1/completions, or start the server with --chat-template-file"
             raise ApiError(400, f"This model has no chat template for `{param}`: {advice}.", param)
+        self._refuse_hopeless("".join(message.text for message in conversation.messages), param)
         try:
             return self.renderer.render(conversation)
         except StrataError as error:
             raise BadField(param, str(error)) from None
+
+    def encode(self, text: str, param: str) -> list[int]:
+        self._refuse_hopeless(text, param)
+        return self.tokenizer.encode(text, add_special=True)
+
+    def _refuse_hopeless(self, text: str, param: str) -> None:
+        """Tokenising takes 100 bytes of memory a character, so a huge text is first counted slice by slice."""
+        context, tokens = self.engine.ready.context, 0
+        if len(text) <= max(SLICE_CHARS, 4 * context):
+            return
+        for end in range(SLICE_CHARS, len(text), SLICE_CHARS):
+            tokens += len(self.tokenizer.encode(text[end - SLICE_CHARS : end]))
+            if tokens > 2 * context:  # a margin for text that the template leaves out
+                raise Overflow(param, tokens * len(text) // end, context, exact=False)
 
     def check_ids(self, ids: list[int], param: str) -> None:
         vocab = self.engine.ready.vocab

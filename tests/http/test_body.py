@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from strata.http.body import MAX_BODY_BYTES, MAX_DEPTH
+from strata.http.body import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES
 
 
 async def send(api, data, **options):
@@ -23,8 +23,9 @@ def nested(depth):
         (b'{"seed": ' + b"9" * 5000 + b"}", "digits"),
         (nested(MAX_DEPTH + 1), "nested"),
         (nested(100_000), "nested"),
+        (b"[" + b"[]," * (MAX_VALUES // 2) + b"1]", "commas"),
     ],
-    ids=["empty", "cut", "list", "number", "deep", "very deep"],
+    ids=["empty", "cut", "list", "number", "deep", "very deep", "wide"],
 )
 async def test_an_unusable_body_is_a_400(api, data, cause):
     status, body = await send(api, data)

@@ -24,6 +24,16 @@ async def test_overflow_is_the_error_that_makes_clients_compact(api, sdk, stream
     assert f"{4 + len('user:') + 36000 + len('assistant:')} tokens" in caught.value.message
 
 
+async def test_a_huge_text_overflows_without_being_tokenised_whole(api):
+    text = "a" * 20_000_000
+    for reply in (
+        await api.complete(400, prompt=text),
+        await api.chat(400, messages=[{"role": "user", "content": text}]),
+    ):
+        assert reply["error"]["code"] == "context_length_exceeded"
+        assert "about 20000000 tokens" in reply["error"]["message"]
+
+
 async def test_the_edge_of_the_context(api):
     assert (await api.complete(prompt=[1] * (CONTEXT - 1)))["choices"][0]["text"] == "o"
     assert (await api.complete(400, prompt=[1] * CONTEXT))["error"]["code"] == "context_length_exceeded"
