@@ -33,8 +33,7 @@ CHUNK_VALUES = 1 << 20
 def convert(folder: Path | str, out: Path | str, type: str = DEFAULT_TYPE, name: str | None = None) -> None:
     """`out` appears whole or not at all. `name` is the model's, by default the folder's."""
     folder, out, type = Path(folder), Path(out), checked_type(type)
-    if out.is_dir() or not out.parent.is_dir():
-        raise StrataError(f"{out}: the output must be a file in an existing folder")
+    check_output(out)
     try:
         checkpoint = Checkpoint(folder)
         family = family_of(checkpoint.config.get("model_type", str))(checkpoint)
@@ -53,6 +52,13 @@ def convert(folder: Path | str, out: Path | str, type: str = DEFAULT_TYPE, name:
             partial.replace(out)
     except OSError as error:
         raise StrataError(f"{error.filename or out}: {error.strerror or error}") from None
+
+
+def check_output(out: Path) -> None:
+    if out.suffix.lower() != ".gguf":  # a slip of the arguments must not overwrite the checkpoint
+        raise StrataError(f"{out}: the output's name must end in .gguf")
+    if os.path.isdir(out) or not os.path.isdir(out.parent):
+        raise StrataError(f"{out}: the output must be a file in an existing folder")
 
 
 def checked_type(type: str) -> str:
@@ -95,9 +101,9 @@ def _write(writer: gguf.GGUFWriter, weights: dict[str, Weight], types: dict[str,
     finally:
         writer.close()
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(None), DownloadColumn(), TimeRemainingColumn()
     with path.open("ab") as file, Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task(f"Converting to {path.name}", total=total)
+        task = progress.add_task(f"Writing {path.name}", total=total)
         for name, weight in weights.items():
             writer.write_padding(file, file.tell())
             rows, step = weight.row_numbers().reshape(-1), max(1, CHUNK_VALUES // weight.shape[-1])
