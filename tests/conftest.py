@@ -15,7 +15,7 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(variant, type="f32")` gives (the transformers model in float32, a GGUF's path)."""
-    from tests.tiny import build, quantize_q4_k_m
+    from tests.tiny import build, quantize_with_llama_cpp
 
     folder = tmp_path_factory.mktemp("tiny")
 
@@ -25,7 +25,7 @@ def tiny(tmp_path_factory):
             return build(variant, folder, type)
         pytest.importorskip("llama_cpp")
         model, source = make(variant, "f32")
-        return model, quantize_q4_k_m(source, folder / f"{variant}-{type}.gguf")
+        return model, quantize_with_llama_cpp(source, folder / f"{variant}-{type}.gguf", type)
 
     return lambda variant, type="f32": make(variant, type.lower())
 
@@ -40,8 +40,10 @@ def real(tmp_path_factory):
         if type != "q4_k_m":
             return resolve(f"{REAL_MODELS[name]}:{type}")
         pytest.importorskip("llama_cpp")
-        from tests.tiny import quantize_q4_k_m
+        from tests.tiny import quantize_with_llama_cpp
 
-        return quantize_q4_k_m(make(name, "bf16"), tmp_path_factory.mktemp("real") / f"{name}-{type}.gguf")
+        return quantize_with_llama_cpp(
+            make(name, "bf16"), tmp_path_factory.mktemp("real") / f"{name}-{type}.gguf", type
+        )
 
     return lambda name, type="q8_0": make(name, type.lower())

@@ -106,12 +106,12 @@ def tokenizer():
     )
 
 
-def quantize_q4_k_m(source, out):
-    """Requantise a GGUF of floats with llama.cpp, since Strata's converter writes no K-quants."""
+def quantize_with_llama_cpp(source, out, type):
+    """Quantise a GGUF of floats. Strata's converter writes no K-quants."""
     import llama_cpp
 
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{type.upper()}")
     partial = out.with_suffix(".partial")
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(partial), params) == 0
     return partial.replace(out)

@@ -1,0 +1,163 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from strata.chat.tokenizer import Tokenizer
+from strata.errors import StrataError
+from strata.weights.convert import convert
+from strata.weights.pretokenizers import PRE_TOKENIZERS
+from tests import tiny as tiny_models
+from tests.chat.vocabularies import byte_vocabulary, load, own_tokenizer
+
+FRAGMENTS = [
+    "Hello", " world", "I'LL", "don't", "naïveÉtat", "e\u0301\u0323", "你好，世界", "こんにちは", "한국어",
+    "नमस्ते", "ไทยที่", "👩‍👩‍👧‍👦", "🇯🇵", "❤️", " ", "   ", "\t", "\n", "\r\n", "\n\n\n", "\xa0", "\u3000",
+    "\ufeff", "\x00", "1", "12345", "½²", "...", "x/y", "<|", "|>",
+    "<|im_start|>", "<|im_end|>", "<|end_of_text|>", "<|start_of_role|>", "<filename>",
+]  # fmt: skip
+TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=6), max_size=12).map("".join)
+seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["smollm2", "granite"])
+@seeded
+@given(text=TEXTS)
+@example(text="".join(FRAGMENTS))
+@example(text="x =   1\n\n2" + " " * 5000 + "3")
+def test_equals_the_model_s_own(real, name, text):
+    tokenizer, own = load(real(name))[1], own_tokenizer(name)
+    ids = own.encode(text)
+    assert tokenizer.encode(text, add_special=True) == ids
+    assert tokenizer.decode(ids) == own.decode(ids)
+    assert tokenizer.encode(text, parse_special=False) == own.encode(text, split_special_tokens=True)
+
+
+@pytest.mark.real
+def test_granite_files_that_say_refact_equal_granite_s_own(real):
+    tokenizer = Tokenizer(load(real("granite"))[0] | {"tokenizer.ggml.pre": "refact"})
+    assert tokenizer.encode("x =    1") == own_tokenizer("granite").encode("x =    1")
+
+
+def with_tokenizer(tiny, folder, backend, **special):
+    """The GGUF of a tiny model with another tokenizer."""
+    checkpoint = shutil.copytree(tiny("llama-odd")[1].with_name("llama-odd"), folder / "checkpoint")
+    model = tiny_models.random_model("llama-odd")
+    model.resize_token_embeddings(backend.get_vocab_size(), mean_resizing=False)
+    model.save_pretrained(checkpoint)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(checkpoint)
+    convert(checkpoint, folder / "m.gguf")
+    return folder / "m.gguf"
+
+
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+def test_pre_tokenizers_equal_llama_cpp_s(tiny, tmp_path, monkeypatch, pre):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    text = "I'LL say don't: camelCaseHTML  12345 + 6/\n/7...\r\n\r\n  नमस्ते 你好，世界 👍\t\tend  "
+    # Merges learnt without any splitting cross every boundary, so a cut in the wrong place shows.
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    backend.pre_tokenizer = byte_level(add_prefix_space=False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        special_tokens=tiny_models.MARKERS, initial_alphabet=byte_level.alphabet(), show_progress=False
+    )
+    backend.train_from_iterator([text[at : at + size] for at in range(len(text)) for size in (2, 3, 4)], trainer)
+    backend.pre_tokenizer = byte_level(add_prefix_space=False)
+    monkeypatch.setattr("strata.weights.convert.vocabulary.PRE_TOKENIZERS", {pre: PRE_TOKENIZERS["gpt-2"]})
+    path = with_tokenizer(tiny, tmp_path, backend)
+    peer = llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
+    assert load(path)[1].encode(text) == peer.tokenize(text.encode(), add_bos=False)
+
+
+def test_sentencepiece_equals_its_source_and_llama_cpp(tiny, tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True))
+    steps = tokenizers.normalizers
+    backend.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=first, show_progress=False)
+    backend.train_from_iterator(tiny_models.CORPUS.split(), trainer)
+    spec = json.loads(backend.to_str())
+    backend = tokenizers.Tokenizer.from_str(json.dumps(spec | {"added_tokens": spec["added_tokens"][:3]}))
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    path = with_tokenizer(tiny, tmp_path, backend, bos_token="<s>", eos_token="</s>")
+    tokenizer = load(path)[1]
+    texts = ["", "the weather</s>and  the 世界\n", " there", tiny_models.CORPUS, *FRAGMENTS]
+    for text in texts:
+        assert tokenizer.encode(text, add_special=True) == backend.encode(text).ids
+    assert tokenizer.decode(tokenizer.encode("the 世界\n")) == " the 世界\n"
+    peer = pytest.importorskip("llama_cpp").Llama(str(path), vocab_only=True, verbose=False)
+    for text in texts:
+        assert tokenizer.encode(text, add_special=True) == peer.tokenize(text.encode(), special=True)
+
+
+BYTES = Tokenizer(byte_vocabulary(["<s>", "<s>>", "<|im_end|>"], ["<think>"], ["</s>"], bos_token_id=256))
+
+
+def test_markers():
+    assert BYTES.encode("<s><s>>a<think>") == [256, 257, *b"a", 259]
+    assert BYTES.encode("<s><think>", parse_special=False) == [*b"<s>", 259]
+    assert [BYTES.is_control(id) for id in (0, 256, 259)] == [False, True, False]
+    assert BYTES.piece(256) == b"<s>" and BYTES.piece(0xFF) == b"\xff"
+    stream = BYTES.stream()
+    assert [stream.push(id) for id in (256, 259)] == ["", "<think>"]
+
+
+def test_stop_tokens_are_the_named_ones_and_known_markers_but_no_ordinary_word():
+    assert BYTES.stop_tokens == {258}
+    assert Tokenizer(byte_vocabulary(eos_token_id=1, eot_token_id=2, eom_token_id=3)).stop_tokens == {1, 2, 3}
+
+
+def test_bos_is_added_once_where_the_model_wants_it():
+    wants = Tokenizer(byte_vocabulary(["<s>"], bos_token_id=256, add_bos_token=True))
+    assert wants.encode("a", add_special=True) == wants.encode("<s>a", add_special=True) == [256, *b"a"]
+    assert wants.encode("a") == BYTES.encode("a", add_special=True) == [*b"a"]
+
+
+def test_what_a_pre_tokenizer_implies():
+    assert Tokenizer(byte_vocabulary(words=["abc"], pre="tekken")).encode("abc") == [256]
+    assert Tokenizer(byte_vocabulary(words=["abc"], pre="qwen2")).encode("abce\u0301") == [*"abc\xe9".encode()]
+
+
+def test_lone_surrogates_are_repaired():
+    assert BYTES.encode("a\ud800b\ud83d\ude00") == [*"a\ufffdb😀".encode()]
+
+
+@seeded
+@given(st.text() | TEXTS)
+def test_a_stream_never_breaks_a_character(text):
+    stream = BYTES.stream()
+    assert "".join(map(stream.push, text.encode())) == text and stream.flush() == ""
+
+
+def test_a_stream_that_ends_inside_a_character():
+    stream = BYTES.stream()
+    assert (stream.push(0xE4), stream.flush()) == ("", "\ufffd")
+
+
+def test_threads_share_a_tokenizer():
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda parse: BYTES.encode("a<s>" * 200, parse_special=parse), [True, False] * 20))
+    assert results == [[*b"a", 256] * 200, [*b"a<s>"] * 200] * 20
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"pre": "novel"}, "'novel'"),
+        ({"model": "bert"}, "'bert'"),
+        ({"model": "llama"}, "ggml.scores"),
+        ({"tokens": None}, "ggml.tokens"),
+        ({"token_type": [1]}, "ggml.token_type"),
+        ({"eos_token_id": 256}, "ggml.eos_token_id"),
+        ({"controls": ["x" * 5000]}, "special token of more than"),
+    ],
+)
+def test_a_bad_vocabulary_is_refused_by_name(keys, cause):
+    with pytest.raises(StrataError, match=cause):
+        Tokenizer(byte_vocabulary(**keys))
