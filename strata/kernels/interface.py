@@ -108,6 +108,9 @@ class Kernels(ABC):
     def place(self, *stored: StoredTensor) -> tuple[Weight, ...]:
         """Loads matrices that share an input. Neighbours of one type may be joined into one Weight."""
 
+    def compile(self, steps: Callable[[], object]) -> None:  # noqa: B027
+        """Readies the kernels that `steps` would run, without running them. Most back ends have nothing to do."""
+
     @abstractmethod
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         """Notes the operations that `step` calls, without running them, and returns a function that runs them.

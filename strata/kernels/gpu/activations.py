@@ -1,0 +1,67 @@
+"""The forms in which kernels hand activations to matrix products.
+
+Up to MATVEC_ROWS rows are float32, with int8 codes, a scale for each 32 and a sum for each 16. More rows are float16.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from strata.kernels.interface import Activation, Activations
+
+MATVEC_ROWS = 8
+SWIGLU = tl.constexpr(Activation.SWIGLU.value)
+RELU2 = tl.constexpr(Activation.RELU2.value)
+
+
+def allocate(rows: int, width: int, few: bool, device: torch.device) -> Activations:
+    if not few:
+        return Activations(torch.empty(rows, width, dtype=torch.float16, device=device))
+    values = torch.empty(rows, width, device=device)
+    if width % 32:  # no quantised weight has such a width
+        return Activations(values)
+    codes = torch.empty(rows, width, dtype=torch.int8, device=device)
+    scales, sums = (torch.empty(rows, width // count, device=device) for count in (32, 16))
+    return Activations(values, (codes, scales, sums))
+
+
+def pointers(x: Activations) -> tuple[torch.Tensor, ...]:
+    return (x.values, *x.packed)
+
+
+@triton.jit
+def saturate(x: tl.tensor) -> tl.tensor:
+    return tl.clamp(x, -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
+
+
+@triton.jit
+def emit(out: tl.tuple, row: tl.tensor, start: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Stores a multiple of 32 values of one row, from column `start`, as far as the width."""
+    COUNT: tl.constexpr = x.shape[0]
+    columns = start + tl.arange(0, COUNT)
+    tl.store(
+        out[0] + row * WIDTH + columns, saturate(x) if out[0].dtype.element_ty == tl.float16 else x, columns < WIDTH
+    )
+    if len(out) > 1:
+        blocks = tl.reshape(x, (COUNT // 32, 32))
+        scale = tl.max(tl.abs(blocks), 1) / 127
+        codes = tl.floor(blocks / tl.maximum(scale, 1e-30)[:, None] + 0.5)
+        sums = tl.sum(tl.reshape(codes * scale[:, None], (COUNT // 16, 16)), 1)
+        block, run = start // 32 + tl.arange(0, COUNT // 32), start // 16 + tl.arange(0, COUNT // 16)
+        tl.store(out[1] + row * WIDTH + columns, tl.reshape(codes, (COUNT,)).to(tl.int8), columns < WIDTH)
+        tl.store(out[2] + row * (WIDTH // 32) + block, scale, block < WIDTH // 32)
+        tl.store(out[3] + row * (WIDTH // 16) + run, sums, run < WIDTH // 16)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == SWIGLU:
+        up *= silu(gate)
+    elif ACTIVATION == RELU2:
+        up *= tl.maximum(up, 0.0)
+    return up

@@ -1,0 +1,103 @@
+"""All inline PTX, each piece with a plain twin so that Triton's interpreter can run the kernels without a GPU."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def await_inputs() -> None:
+    """From Hopper on, a kernel starts while the one before it runs. It may touch only weights until it calls this."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def signed_byte(word: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return (word << (24 - 8 * index)) >> 24
+
+
+@triton.jit
+def quarters(words: tl.tensor) -> tuple:
+    """Takes apart a last axis of size 4, which each thread holds whole."""
+    even, odd = tl.split(tl.reshape(words, words.shape[:-1] + (2, 2)))  # noqa: RUF005
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def dot16(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Adds the dot product of two runs of 16 signed bytes, each a last axis of four words."""
+    if INTERPRETED:
+        for index in tl.static_range(4):
+            total += tl.sum((a << (8 * index) >> 24) * (b << (8 * index) >> 24), -1)
+    else:
+        left, right = quarters(a), quarters(b)
+        for index in tl.static_range(4):
+            operands = [left[index], right[index], total]
+            total = tl.inline_asm_elementwise("dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.int32, True, 1)
+    return total
+
+
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """Byte i of the result is the one among these eight that nibble i of the selector names."""
+    if INTERPRETED:
+        word = tl.zeros_like(low + selector)
+        for index in tl.static_range(4):
+            source = selector >> (4 * index) & 7
+            word |= (tl.where(source < 4, low, high) >> (8 * (source & 3)) & 255) << (8 * index)
+    else:
+        word = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
+        )
+    return word
+
+
+# The half 0x64xx is 1024 + xx, so bytes become halves without the slow conversion unit.
+BYTES_TO_HALVES = tl.constexpr("""{
+.reg .b32 biased, low, high, bias, scale, shift;
+mov.b32 bias, 0x64806480;
+mov.b32 scale, {$5, $5};
+mov.b32 shift, {$6, $6};
+xor.b32 biased, $4, 0x80808080;
+prmt.b32 low, biased, 0x64646464, 0x4140;
+prmt.b32 high, biased, 0x64646464, 0x4342;
+sub.f16x2 low, low, bias;
+sub.f16x2 high, high, bias;
+fma.rn.f16x2 low, low, scale, shift;
+fma.rn.f16x2 high, high, scale, shift;
+mov.b32 {$0, $1}, low;
+mov.b32 {$2, $3}, high;
+}""")
+
+
+@triton.jit
+def scaled_halves(word: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """The four signed bytes, times scale, plus shift, as float16 in two new axes of size 2."""
+    scale, shift = scale.to(tl.float16), shift.to(tl.float16)
+    if INTERPRETED:
+        v = ()
+        for index in tl.static_range(4):
+            v += ((signed_byte(word, index).to(tl.float32) * scale + shift).to(tl.float16),)
+    else:
+        v = tl.inline_asm_elementwise(
+            BYTES_TO_HALVES,
+            "=h,=h,=h,=h,r,h,h",
+            [word, scale, shift],
+            (tl.float16, tl.float16, tl.float16, tl.float16),
+            True,
+            1,
+        )
+    return tl.join(tl.join(v[0], v[2]), tl.join(v[1], v[3]))

@@ -1,0 +1,133 @@
+"""Matrix products of a few rows, bound by memory: integer dot products on weights that are read once."""
+
+import triton
+import triton.language as tl
+
+from strata.kernels.gpu.activations import activated, emit
+from strata.kernels.gpu.formats import first_run, four_words, has_shift, is_float, load_tile, run_gap, unpack
+from strata.kernels.gpu.intrinsics import await_inputs, dot16, prefetch
+
+AHEAD_BYTES = tl.constexpr(16 << 20)  # of weights, fetched into L2 early
+
+
+@triton.jit
+def weight_rows(matrix: tl.tensor, outputs: tl.tensor, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    return matrix + tl.minimum(outputs, OUTPUTS - 1).to(tl.int64) * STRIDE
+
+
+@triton.jit
+def add_unit(
+    total: tl.tensor, weights: tl.tuple, x: tl.tuple, row: tl.tensor, unit: tl.tensor, TYPE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Every rounding is spelled out, so that a row's result does not depend on how many rows there are."""
+    low, high, scale, high_scale, shift, high_shift = weights
+    GAP: tl.constexpr = run_gap(TYPE)
+    run = first_run(unit, TYPE)
+    codes = x[1].to(tl.pointer_type(tl.int32)) + run * 4 + row * (WIDTH // 4)
+    scales, sums = x[2] + run // 2 + row * (WIDTH // 32), x[3] + run + row * (WIDTH // 16)
+    zero = tl.zeros(scale.shape, tl.int32)
+    dots = dot16(low, four_words(codes), zero)
+    if GAP == 1:
+        dots = dot16(high, four_words(codes + 4), dots)
+    else:
+        total = tl.fma(dot16(high, four_words(codes + GAP * 4), zero) * high_scale, tl.load(scales + GAP // 2), total)
+    total = tl.fma(dots * scale, tl.load(scales), total)
+    if has_shift(TYPE):
+        total = tl.fma(shift, tl.load(sums), tl.fma(high_shift, tl.load(sums + GAP), total))
+    return total
+
+
+@triton.jit
+def dot_rows(
+    matrix: tl.tensor, start: tl.tensor, x: tl.tuple, first: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """TILE outputs from `start`, for each of ROWS rows of x from `first`. A team of LANES threads shares an output."""
+    results = ()
+    if is_float(TYPE):
+        rows = weight_rows(matrix, start + tl.arange(0, TILE), OUTPUTS, STRIDE)
+        totals = (tl.zeros((TILE, 512), tl.float32),) * ROWS
+        for column in tl.range(0, WIDTH, 512, loop_unroll_factor=4):
+            tile, columns = load_tile(rows, column, TYPE, WIDTH, 512).to(tl.float32), column + tl.arange(0, 512)
+            added = ()
+            for i in tl.static_range(ROWS):
+                added += (tl.fma(tile, tl.load(x[0] + (first + i) * WIDTH + columns, columns < WIDTH, 0.0), totals[i]),)
+            totals = added
+        for i in tl.static_range(ROWS):
+            results += (tl.sum(totals[i], 1),)
+    else:
+        TEAMS: tl.constexpr = WARPS * 32 // LANES
+        team = tl.arange(0, TEAMS)[None, :, None]
+        rows = weight_rows(matrix, start + team + TEAMS * tl.arange(0, TILE // TEAMS), OUTPUTS, STRIDE)
+        totals = (tl.zeros((LANES, TEAMS, TILE // TEAMS), tl.float32),) * ROWS
+        for base in tl.range(0, WIDTH // 32, LANES, loop_unroll_factor=4 if ROWS * TILE <= 4 * TEAMS else 2):
+            lane = tl.broadcast_to(base + tl.arange(0, LANES)[:, None, None], (LANES, TEAMS, 1))
+            unit = tl.minimum(lane, WIDTH // 32 - 1)
+            weights = unpack(rows, unit, TYPE, WIDTH)
+            added = ()
+            for i in tl.static_range(ROWS):
+                total = add_unit(totals[i], weights, x, first + i, unit, TYPE, WIDTH)
+                added += (tl.where(lane == unit, total, totals[i]) if WIDTH // 32 % LANES else total,)
+            totals = added
+        for i in tl.static_range(ROWS):
+            results += (tl.reshape(tl.trans(tl.sum(totals[i], 0)), (TILE,)),)
+    return results
+
+
+@triton.jit
+def matvec(
+    out: tl.tensor, x: tl.tuple, matrix: tl.tensor, OUT_STRIDE: tl.constexpr, OUT_START: tl.constexpr,
+    TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, LANES: tl.constexpr, num_warps: tl.constexpr,
+) -> None:  # fmt: skip
+    start = tl.program_id(0) * TILE
+    if start < AHEAD_BYTES // STRIDE:  # while the kernel before this one runs
+        lines = tl.arange(0, triton.next_power_of_2(triton.cdiv(TILE * STRIDE, 128))) * 128
+        prefetch(matrix + tl.minimum(start * STRIDE + tl.minimum(lines, TILE * STRIDE - 1), OUTPUTS * STRIDE - 1))
+    await_inputs()
+    results = dot_rows(matrix, start, x, 0, TYPE, WIDTH, OUTPUTS, STRIDE, ROWS, TILE, LANES, num_warps)
+    outputs = start + tl.arange(0, TILE)
+    for i in tl.static_range(ROWS):
+        tl.store(out + i * OUT_STRIDE + OUT_START + outputs, results[i], outputs < OUTPUTS)
+
+
+@triton.jit
+def expert_up(
+    out: tl.tuple, x: tl.tuple, ids: tl.tensor, gate: tl.tensor, up: tl.tensor, GATE_TYPE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr, TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr,
+    USED: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, num_warps: tl.constexpr,
+) -> None:  # fmt: skip
+    """One route's inner activations. TILE is a multiple of 32, so that a program can quantise its own."""
+    route, start = tl.program_id(1), tl.program_id(0) * TILE
+    await_inputs()
+    expert, row = tl.load(ids + route).to(tl.int64), route // USED
+    if expert >= 0:
+        matrix = up + expert * OUTPUTS * STRIDE
+        ups = dot_rows(matrix, start, x, row, TYPE, WIDTH, OUTPUTS, STRIDE, 1, TILE, LANES, num_warps)[0]
+        gates = ups
+        if gate is not None:
+            matrix = gate + expert * OUTPUTS * GATE_STRIDE
+            gates = dot_rows(matrix, start, x, row, GATE_TYPE, WIDTH, OUTPUTS, GATE_STRIDE, 1, TILE, LANES, num_warps)[
+                0
+            ]
+        emit(out, route, start, activated(gates, ups, ACTIVATION), OUTPUTS)
+
+
+@triton.jit
+def expert_down(
+    out: tl.tensor, x: tl.tuple, ids: tl.tensor, weights: tl.tensor, down: tl.tensor, TYPE: tl.constexpr,
+    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr,
+    num_warps: tl.constexpr,
+) -> None:  # fmt: skip
+    route, start = tl.program_id(1), tl.program_id(0) * TILE
+    outputs = start + tl.arange(0, TILE)
+    await_inputs()
+    expert, weight = tl.load(ids + route).to(tl.int64), tl.load(weights + route)
+    if expert >= 0:
+        matrix = down + expert * OUTPUTS * STRIDE
+        result = dot_rows(matrix, start, x, route, TYPE, WIDTH, OUTPUTS, STRIDE, 1, TILE, LANES, num_warps)[0]
+        tl.store(out + route * OUTPUTS + outputs, result * weight, outputs < OUTPUTS)
+    else:
+        tl.store(out + route * OUTPUTS + outputs, 0.0, outputs < OUTPUTS)

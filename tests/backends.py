@@ -1,0 +1,21 @@
+"""The back ends that can run here. Without a GPU, Triton's interpreter stands in for it."""
+
+import functools
+
+import torch
+
+from strata.kernels.cpu import CpuKernels, instruction_sets
+from strata.kernels.gpu import GpuKernels
+from strata.kernels.reference import ReferenceKernels
+
+HAS_GPU = torch.cuda.is_available()
+FAST = [*(f"cpu-{name}" for name in instruction_sets()), "gpu"]
+
+
+@functools.cache
+def backend(name):
+    if name == "reference":
+        return ReferenceKernels()
+    if name == "gpu":
+        return GpuKernels(torch.device("cuda" if HAS_GPU else "cpu"))
+    return CpuKernels(3, name.partition("-")[2] or None)

@@ -1,0 +1,182 @@
+"""Every operation of every fast back end against its plain twin."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from strata.kernels.interface import PAGE_TOKENS, Activation, Batch, ExpertWeights, Heads
+from strata.weights.stored import SUPPORTED_TYPES
+from strata.weights.stored import QuantType as Q
+from tests.backends import FAST, backend
+from tests.kernels.weights import random_weight
+
+REFERENCE = backend("reference")
+FLOATS = (Q.F32, Q.F16, Q.BF16)
+
+
+@pytest.fixture(params=FAST)
+def kernels(request):
+    torch.manual_seed(0)
+    return backend(request.param)
+
+
+def moved(value, kernels):
+    """A copy on the back end's device."""
+    if dataclasses.is_dataclass(value):
+        return type(value)(*(moved(getattr(value, field.name), kernels) for field in dataclasses.fields(value)))
+    return value.to(kernels.device, copy=True) if torch.is_tensor(value) else value
+
+
+def assert_close(actual, expected, tolerance):
+    """Row by row, so that one bad row cannot hide."""
+    actual, expected = actual.cpu().float().flatten(1), expected.flatten(1)
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    assert actual.shape == expected.shape and errors.max() < tolerance, errors
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def make_batch(spans, page_table=None, short_spans=0):
+    """From (slot, start, count)."""
+    counts = [count for _, _, count in spans]
+    firsts = [sum(counts[:i]) for i in range(len(spans))]
+    return Batch(
+        tokens=torch.zeros(sum(counts), dtype=torch.int32),
+        positions=ints([start + i for _, start, count in spans for i in range(count)]),
+        slots=ints([slot for slot, _, count in spans for _ in range(count)]),
+        spans=ints(list(zip(firsts, counts, strict=True))),
+        outputs=ints([first + count - 1 for first, count in zip(firsts, counts, strict=True)]),
+        page_table=torch.zeros(1, 1, dtype=torch.int32) if page_table is None else page_table,
+        short_spans=short_spans,
+        short_rows=sum(counts[:short_spans]),
+        longest=max(counts),
+    )
+
+
+def linear(kernels, x, *stored):
+    return kernels.linear(kernels.activate(moved(x, kernels), Activation.IDENTITY), kernels.place(*stored))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+@pytest.mark.parametrize("type", SUPPORTED_TYPES, ids=lambda type: type.name)
+def test_linear(kernels, type, rows):
+    width = 1280 if type.name.endswith(("_K", "_XS")) else 1120
+    x, weight = torch.randn(rows, width), random_weight(type, 37, width)
+    assert_close(linear(kernels, x, weight), linear(REFERENCE, x, weight), 2e-3 if type in FLOATS else 1.5e-2)
+
+
+@pytest.mark.parametrize("rows", [2, 8, 9, 150])
+@pytest.mark.parametrize(
+    ("types", "width"), [((Q.Q4_K, Q.Q4_K, Q.Q6_K), 256), ((Q.Q8_0, Q.F32), 32), ((Q.F32, Q.BF16, Q.F16), 36)]
+)
+def test_linear_with_mixed_types_and_odd_sizes(kernels, types, width, rows):
+    x, weights = torch.randn(rows, width), [random_weight(type, 5 + 8 * i, width) for i, type in enumerate(types)]
+    assert_close(linear(kernels, x, *weights), linear(REFERENCE, x, *weights), 2e-2)
+
+
+@pytest.mark.parametrize("type", [Q.Q8_0, Q.Q4_K, Q.Q6_K], ids=lambda type: type.name)
+def test_a_row_among_few_is_exactly_what_it_is_alone(kernels, type):
+    x, weight = torch.randn(4, 2048), random_weight(type, 24, 2048)
+    alone = torch.cat([linear(kernels, row[None], weight) for row in x])
+    assert torch.equal(linear(kernels, x, weight), alone)
+
+
+@pytest.mark.parametrize("type", SUPPORTED_TYPES, ids=lambda type: type.name)
+def test_embed(kernels, type):
+    table, tokens = random_weight(type, 11, 36 if type in FLOATS else 1280), ints([10, 0, 3, 3])
+    actual = kernels.embed(*kernels.place(table), moved(tokens, kernels), 12.0)
+    assert_close(actual, REFERENCE.embed(*REFERENCE.place(table), tokens, 12.0), 1e-3)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(3, 36), (3, 576), (20, 1024)])
+@pytest.mark.parametrize("parts", [None, (), (3,)])
+@pytest.mark.parametrize("pick", [None, [2, 0]])
+def test_norm(kernels, rows, width, parts, pick):
+    update = None if parts is None else torch.randn(rows, *parts, width)
+    args = [torch.randn(rows, width), torch.randn(width), 1e-2, update, 0.22, pick and ints(pick)]
+    theirs = [moved(arg, kernels) for arg in args]
+    assert_close(kernels.norm(*theirs).values, REFERENCE.norm(*args).values, 1e-3)
+    assert_close(theirs[0], args[0], 1e-6)
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize(("rows", "width"), [(2, 52), (11, 1536)])
+def test_activate(kernels, activation, rows, width):
+    x = 4 * torch.randn(rows, width)
+    assert_close(kernels.activate(moved(x, kernels), activation).values, REFERENCE.activate(x, activation).values, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size", "pairs", "adjacent"),
+    [(4, 2, 64, 32, True), (3, 1, 12, 6, True), (4, 1, 256, 32, False), (2, 2, 128, 0, True)],
+)
+def test_attend(kernels, queries, keys, size, pairs, adjacent):
+    frequencies = 1e4 ** -(torch.arange(pairs) / pairs) if pairs else None
+    heads = Heads(queries, keys, size, 2 * size**-0.5, frequencies, adjacent)
+    table, width = torch.randperm(12).int().view(3, 4), 2 * keys * PAGE_TOKENS * size
+    pool, their_pool = torch.zeros(12, width + 64).half(), torch.randn(12, width + 64).half().to(kernels.device)
+    for spans, short in [
+        ([(0, 0, 63), (2, 0, 150)], 0),
+        ([(0, 63, 1), (2, 150, 1), (1, 0, 30)], 2),
+        ([(2, 151, 1), (0, 64, 3), (-1, 0, 1)], 3),
+        ([(1, 30, 9), (-1, 0, 2), (2, 152, 45)], 2),
+    ]:
+        batch = make_batch(spans, table, short)
+        qkv, real = torch.randn(len(batch.slots), (queries + 2 * keys) * size), batch.slots >= 0
+        actual = kernels.attend(moved(qkv, kernels), moved(heads, kernels), their_pool[:, 64:], moved(batch, kernels))
+        assert actual.values.isfinite().all()
+        assert_close(actual.values.cpu()[real], REFERENCE.attend(qkv, heads, pool[:, 64:], batch).values[real], 4e-3)
+
+
+def test_attend_over_a_long_context(kernels):
+    heads, length = Heads(16, 16, 16, 0.5, None), 11 * PAGE_TOKENS + 5
+    table, qkv = torch.randperm(12).int()[None], torch.randn(length, 48 * 16)
+    results = []
+    for each in (kernels, REFERENCE):
+        pages = torch.zeros(12, 2 * 16 * PAGE_TOKENS * 16, dtype=torch.float16, device=each.device)
+        each.attend(moved(qkv[:-1], each), heads, pages, moved(make_batch([(0, 0, length - 1)], table), each))
+        last = make_batch([(0, length - 1, 1)], table, 1)
+        results.append(each.attend(moved(qkv[-1:], each), heads, pages, moved(last, each)).values)
+    assert_close(*results, 4e-3)
+
+
+@pytest.mark.parametrize(("experts", "used"), [(32, 8), (5, 2), (512, 22), (3, 3)])
+def test_route(kernels, experts, used):
+    logits, batch = torch.randn(4, experts), make_batch([(0, 0, 3), (-1, 0, 1)])
+    logits[1] = logits[1].round() + 0.5  # ties go to the lower id
+    ids, weights = kernels.route(moved(logits, kernels), used, moved(batch, kernels))
+    expected_ids, expected_weights = REFERENCE.route(logits, used, batch)
+    assert torch.equal(ids.cpu(), expected_ids)
+    assert_close(weights[:3], expected_weights[:3], 1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 70])
+@pytest.mark.parametrize(
+    ("gate", "up", "down", "width", "inner"),
+    [
+        (Q.Q4_K, Q.Q4_K, Q.Q6_K, 256, 256),
+        (Q.Q5_1, Q.IQ4_NL, Q.Q8_0, 96, 160),
+        (None, Q.Q5_K, Q.Q5_0, 256, 96),
+        (Q.F32, Q.BF16, Q.F16, 36, 52),
+    ],
+)
+def test_experts(kernels, gate, up, down, width, inner, rows):
+    count, used = 5, 2
+    stored = [
+        None if gate is None else random_weight(gate, count, inner, width, seed=1),
+        random_weight(up, count, inner, width),
+        random_weight(down, count, width, inner),
+    ]
+    x, weights = torch.randn(rows, width), torch.rand(rows, used) + 0.1
+    ids = (torch.rand(rows, count) + torch.tensor([0.5, 0, 0, -9, 0])).topk(used).indices.int()
+    ids[1::3, 0] = ids[2::7] = -1
+    results = []
+    for each in (kernels, REFERENCE):
+        activation = Activation.RELU2 if gate is None else Activation.SWIGLU
+        experts = ExpertWeights(*(tensor and each.place(tensor)[0] for tensor in stored), activation)
+        inputs = each.activate(moved(x, each), Activation.IDENTITY)
+        results.append(each.experts(inputs, moved(ids, each), moved(weights, each), experts).sum(1))
+    assert_close(*results, 3e-3 if up in FLOATS else 3e-2)

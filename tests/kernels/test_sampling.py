@@ -1,0 +1,89 @@
+"""The samplers against the plain one, and that against transformers and against probability."""
+
+import math
+
+import pytest
+import torch
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+
+from strata.kernels.interface import Sequences
+from strata.kernels.reference import cutoff
+from tests.kernels.test_ops import REFERENCE, ints, kernels, make_batch, moved  # noqa: F401
+
+# Temperature, top-p, min-p, the three penalties; top-k.
+SETTINGS = [
+    ([0, 1, 0, 1, 0, 0], 0),
+    ([0, 0.5, 0, 1.5, 0.5, 0.3], 5),
+    ([1, 1, 0, 1, 0, 0], 0),
+    ([9, 1, 0, 1, 0, 0], 3),
+    ([9, 1, 0, 1, 0, 0], 700),
+    ([0.7, 0.6, 0, 1.2, 0, -0.2], 0),
+    ([5, 0.3, 0, 1, 0, 0], 0),
+    ([3, 0.5, 0, 1, 0, 0], 40),
+    ([2, 1, 0.4, 1, 0, 0], 10**6),
+    ([1, 0, 0, 1, 0, 0], 0),
+]
+
+
+def make_sequences(settings, vocab):
+    slots = len(settings)
+    return Sequences(
+        tokens=torch.zeros(slots, dtype=torch.int32),
+        lengths=torch.zeros(slots, dtype=torch.int32),
+        ended=torch.zeros(slots, dtype=torch.int32),
+        stop_tokens=torch.full((slots, 3), -1, dtype=torch.int32),
+        seeds=torch.randint(-(2**31), 2**31, (slots,), dtype=torch.int32),
+        top_k=ints([top_k for _, top_k in settings]),
+        settings=torch.tensor([values for values, _ in settings], dtype=torch.float32),
+        counts=torch.zeros(slots, vocab, dtype=torch.int32),
+        bias=torch.zeros(slots, vocab),
+    )
+
+
+@pytest.mark.parametrize("vocab", [37, 2500])
+def test_draws_equal_the_plain_sampler(kernels, vocab):  # noqa: F811
+    sequences = make_sequences(SETTINGS, vocab)
+    sequences.counts.random_(0, 5)
+    sequences.bias[:, ::3], sequences.bias[:, 1::7] = -math.inf, 1.5
+    theirs = moved(sequences, kernels)
+    for position in range(4):
+        batch = make_batch([(slot, position, 1) for slot in [*reversed(range(len(SETTINGS))), -1, 0]])
+        batch.outputs[-1] = -1
+        logits = 2 * torch.randn(len(batch.outputs), vocab)
+        drawn = kernels.sample(moved(logits, kernels), moved(batch, kernels), theirs)
+        assert drawn.tolist() == REFERENCE.sample(logits, batch, sequences).tolist()
+        for name in ("tokens", "lengths", "counts"):
+            assert torch.equal(getattr(theirs, name).cpu(), getattr(sequences, name))
+
+
+def test_feed_takes_the_last_draw_and_drops_ended_sequences(kernels):  # noqa: F811
+    sequences = make_sequences(SETTINGS[:1] * 3, 8)
+    sequences.stop_tokens[:, 1] = 5
+    sequences = moved(sequences, kernels)
+    kernels.sample(moved(torch.eye(8)[[5, 6]], kernels), moved(make_batch([(0, 0, 4), (2, 7, 2)]), kernels), sequences)
+    batch = moved(make_batch([(2, 0, 1), (0, 0, 1), (1, 3, 1)]), kernels)
+    batch.tokens.copy_(ints([-1, -1, 2]))
+    kernels.feed(batch, sequences)
+    assert batch.slots.tolist() == [2, -1, 1]
+    assert batch.tokens.tolist() == [6, 5, 2]
+    assert batch.positions.tolist() == [9, 4, 3]
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(7, 1, 0), (0, 0.8, 0), (0, 1, 0.1), (30, 0.7, 0.02)])
+def test_cutoff_keeps_what_transformers_keeps(top_k, top_p, min_p):
+    scores = expected = 2 * torch.randn(20, 300, generator=torch.Generator().manual_seed(0))
+    for warper in (TopKLogitsWarper(top_k or 300), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+        expected = warper(None, expected)
+    assert torch.equal(torch.stack([row >= cutoff(row, top_k, top_p, min_p) for row in scores]), expected.isfinite())
+
+
+def test_draws_follow_the_penalised_distribution():
+    torch.manual_seed(0)
+    draws, logits = 4000, torch.tensor([[1.0, 2.0, -1.0, 0.5, 0.0]])
+    sequences = make_sequences([([1.5, 1, 0, 2, 0.5, 0.25], 0)] * draws, 5)
+    sequences.counts[:] = ints([0, 4, 1, 0, 0])  # token 1 twice in the reply, token 2 in the prompt
+    sequences.seeds.fill_(7)
+    drawn = REFERENCE.sample(logits.expand(draws, 5), make_batch([(i, i, 1) for i in range(draws)]), sequences)
+    scores = RepetitionPenaltyLogitsProcessor(2.0)(torch.tensor([[1, 2]]), logits)[0] - torch.tensor([0, 1.0, 0, 0, 0])
+    expected = (scores / 1.5).softmax(0) * draws
+    assert ((drawn.bincount(minlength=5) - expected) ** 2 / expected).sum() < 18.5  # chi-squared at p = 0.001
