@@ -13,6 +13,7 @@ class RunnerOptions(Struct, frozen=True):
     context: int | None = None  # tokens in the KV pool; None picks a size that fits, 0 is the trained size
     slots: int = 16  # sequences that run at once
     threads: int | None = None  # None is one for each physical core
+    cache_ram: int = 4096  # MiB for checkpoints, and for pages evicted from a GPU
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -57,7 +58,7 @@ class Sampling(Struct, frozen=True):
 
 
 class Admission(Struct, array_like=True):
-    """A sequence takes a slot, with zeroed per-sequence state."""
+    """A sequence takes a slot."""
 
     slot: int
     sampling: Sampling
@@ -72,6 +73,7 @@ class Move(IntEnum):
     FETCH_PAGE = 2  # spare page to page
     SAVE_STATE = 3  # slot to checkpoint
     RESTORE_STATE = 4  # checkpoint to slot
+    CLEAR_STATE = 5  # zeros to slot
 
 
 class Copy(Struct, array_like=True):
@@ -89,11 +91,10 @@ class Span(Struct, array_like=True):
     tokens: list[int]  # empty: the token that the device sampled last, which the scheduler may not have seen yet
     sample: bool  # draw the token that follows
     new_pages: list[int]  # added to the slot's page table
-    checkpoint: int | None = None  # where to save the per-sequence state afterwards
 
 
 class Step(Struct, array_like=True):
-    """One forward pass. Admissions come first, then the copies in order, then the spans, if there are any."""
+    """One forward pass. Admissions come first, then the copies in order, then the spans."""
 
     admissions: list[Admission]
     copies: list[Copy]

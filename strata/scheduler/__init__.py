@@ -1,0 +1,1 @@
+"""Requests in, Steps out. Integers only."""

@@ -1,0 +1,1 @@
+"""What has been computed and can be reused, as numbers of pages and checkpoints. The runner holds the bytes."""

@@ -1,0 +1,21 @@
+"""Numbered things with reference counts."""
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self.references = [0] * size
+        self.free = list(reversed(range(size)))  # a stack, so that memory which was never needed stays untouched
+
+    def take(self) -> int:
+        number = self.free.pop()
+        self.references[number] = 1
+        return number
+
+    def share(self, number: int) -> int:
+        self.references[number] += 1
+        return number
+
+    def drop(self, number: int) -> None:
+        self.references[number] -= 1
+        if not self.references[number]:
+            self.free.append(number)

@@ -1,0 +1,176 @@
+"""Hands out pages, remembers prefixes, and evicts what is cheapest to recompute.
+
+Eviction is GreedyDual: an entry's priority is the clock at its last use plus the tokens that it saves, and evicting
+sets the clock to the victim's priority. Many small requests therefore pass before a long prefix is as old as they are.
+
+The cache moves no bytes. It appends to `copies`, which the runner applies in order before the next step's spans. That
+order is why the source of a copy may be reused at once.
+"""
+
+import heapq
+from dataclasses import dataclass
+from itertools import pairwise
+
+from strata.cache.pool import Pool
+from strata.cache.tree import Checkpoint, Node, match
+from strata.messages import Copy, Move, Ready
+
+# A chat returns to one of its latest checkpoints: for the next turn, to regenerate, or to edit the last message.
+RECENT_CHECKPOINTS = 3
+
+
+@dataclass
+class Hit:
+    length: int  # tokens that need no computing
+    matched: int  # tokens that the cache has seen; more than `length` where no checkpoint lies that deep
+    nodes: list[Node]
+    checkpoint: Checkpoint | None
+
+
+class PrefixCache:
+    def __init__(self, ready: Ready) -> None:
+        self.page_tokens, self.recurrent = ready.page_tokens, ready.recurrent
+        self.pages, self.spare_pages = Pool(ready.pages), Pool(ready.spare_pages)
+        self.checkpoint_pool = Pool(ready.checkpoints)
+        self.held: dict[int, int] = {}  # page -> sequences that use it
+        self.root = Node()
+        self.checkpoints: dict[int, Checkpoint] = {}
+        self.page_clock = self.checkpoint_clock = 0
+        self.copies: list[Copy] = []
+
+    @property
+    def available(self) -> int:
+        """Pages that are free or can be evicted."""
+        return len(self.pages.references) - len(self.held)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def lookup(self, tokens: list[int], limit: int) -> Hit:
+        found = match(self.root, tokens, limit, self.page_tokens)
+        if not self.recurrent:
+            return Hit(found.length, found.length, found.nodes, None)
+        checkpoint = found.checkpoints[-1] if found.checkpoints else None
+        length = checkpoint.position if checkpoint else 0
+        return Hit(length, found.length, found.nodes[: self.pages_for(length)], checkpoint)
+
+    def acquire(self, hit: Hit, tokens: int, slot: int, headroom: int) -> list[int] | None:
+        """Pages for that many tokens, starting with the hit's, if `headroom` pages would still be available."""
+        whole = hit.nodes[: hit.length // self.page_tokens]
+        shared = {index: node.page for index, node in enumerate(whole) if node.page is not None}
+        count = self.pages_for(tokens)
+        if count - sum(page in self.held for page in shared.values()) + headroom > self.available:
+            return None
+        if hit.checkpoint:
+            hit.checkpoint.used_at, hit.checkpoint.worth = self.checkpoint_clock, hit.length
+            self.copies.append(Copy(Move.RESTORE_STATE, hit.checkpoint.number, slot))
+        elif self.recurrent:
+            self.copies.append(Copy(Move.CLEAR_STATE, 0, slot))
+        # Making room must not take away what is about to be read.
+        pages = {index: self._hold(self.pages.share(page)) for index, page in shared.items()}
+        spilled = {i: self.spare_pages.share(n.spare_page) for i, n in enumerate(hit.nodes) if n.spare_page is not None}
+        if len(whole) < len(hit.nodes) and (source := hit.nodes[-1].page) is not None:
+            pages[len(whole)] = self.take()
+            self.copies.append(Copy(Move.COPY_PAGE, source, pages[len(whole)]))
+        for index, spare_page in spilled.items():
+            pages[index] = self.take()
+            self.copies.append(Copy(Move.FETCH_PAGE, spare_page, pages[index]))
+            self.spare_pages.drop(spare_page)
+        return [pages[index] if index in pages else self.take() for index in range(count)]
+
+    def take(self) -> int:
+        """One page. The caller has checked `available`."""
+        if not self.pages.free:
+            self._evict_pages()
+        return self._hold(self.pages.take())
+
+    def release(self, pages: list[int]) -> None:
+        for page in pages:
+            self.pages.drop(page)
+            self.held[page] -= 1
+            if not self.held[page]:
+                del self.held[page]
+
+    def save_state(self, slot: int) -> int | None:
+        """Copies a slot's state, as the steps scheduled so far leave it, for a later `publish`."""
+        if not self.checkpoint_pool.free:
+            if not self.checkpoints:
+                return None
+            victim = min(self.checkpoints.values(), key=lambda checkpoint: checkpoint.used_at + checkpoint.worth)
+            self.checkpoint_clock = max(self.checkpoint_clock, victim.used_at + victim.worth)
+            self._forget(victim)
+        number = self.checkpoint_pool.take()
+        self.copies.append(Copy(Move.SAVE_STATE, slot, number))
+        return number
+
+    def publish(self, tokens: list[int], length: int, pages: list[int], saved: int | None = None) -> None:
+        """Lets others reuse the first `length` tokens, and the state that was saved after them."""
+        node, earlier = self.root, []
+        for start, page in zip(range(0, length, self.page_tokens), pages, strict=False):
+            wanted = tuple(tokens[start : min(start + self.page_tokens, length)])
+            parent, (child, common) = node, node.closest(wanted)
+            node = child if child and common in (len(wanted), len(child.tokens)) else parent.add(wanted)
+            if len(node.tokens) < len(wanted) or (node.page is None and node.tokens == wanted):
+                self._vacate(node)
+                node.tokens, node.page = wanted, self.pages.share(page)
+            node.priority = max(node.priority, self.page_clock + length)
+            earlier += parent.checkpoints_along(wanted)
+        if saved is not None:
+            self._remember(Checkpoint(saved, length, parent, wanted, self.checkpoint_clock, length), earlier)
+
+    def _remember(self, checkpoint: Checkpoint, earlier: list[Checkpoint]) -> None:
+        if earlier and earlier[-1].position == checkpoint.position:
+            self._forget(earlier.pop())
+        checkpoint.home.checkpoints[checkpoint.tail] = self.checkpoints[checkpoint.number] = checkpoint
+        for before, old in pairwise([*earlier, checkpoint][:-RECENT_CHECKPOINTS]):
+            old.worth = old.position - before.position
+
+    def _forget(self, checkpoint: Checkpoint) -> None:
+        del checkpoint.home.checkpoints[checkpoint.tail], self.checkpoints[checkpoint.number]
+        self.checkpoint_pool.drop(checkpoint.number)
+
+    def _hold(self, page: int) -> int:
+        self.held[page] = self.held.get(page, 0) + 1
+        return page
+
+    def _evict_pages(self) -> None:
+        """Frees a sixty-fourth of the pool at a time, which spreads the cost of the search."""
+        idle = [node for node in self.root.subtree() if node.page is not None and node.page not in self.held]
+        batch = 1 + len(self.pages.references) // 64
+        victims = heapq.nsmallest(batch, idle, key=eviction_order)
+        self.page_clock = max(self.page_clock, victims[0].priority)
+        if self.spare_pages.references and len(self.spare_pages.free) < len(victims):
+            spilled = [node for node in self.root.subtree() if node.spare_page is not None]
+            for node in heapq.nsmallest(len(victims) - len(self.spare_pages.free), spilled + victims, eviction_order):
+                self._discard(node)
+        for node in victims:
+            if node.page is not None and self.spare_pages.free:
+                spare_page = self.spare_pages.take()
+                self.copies.append(Copy(Move.SPILL_PAGE, node.page, spare_page))
+                self._vacate(node)
+                node.spare_page = spare_page
+            else:
+                self._discard(node)
+
+    def _vacate(self, node: Node) -> None:
+        if node.page is not None:
+            self.pages.drop(node.page)
+        if node.spare_page is not None:
+            self.spare_pages.drop(node.spare_page)
+        node.page = node.spare_page = None
+
+    def _discard(self, top: Node) -> None:
+        if (parent := top.parent) is None:  # gone with an ancestor
+            return
+        parent.remove(top)
+        lost = [each for tail, each in parent.checkpoints.items() if parent.closest(tail)[1] < len(tail)]
+        for node in top.subtree():
+            self._vacate(node)
+            lost += node.checkpoints.values()
+            node.parent = None
+        for checkpoint in lost:
+            self._forget(checkpoint)
+
+
+def eviction_order(node: Node) -> tuple[int, int]:
+    return node.priority, -node.depth

@@ -1,0 +1,40 @@
+"""Grouped-query attention over paged keys and values."""
+
+import torch
+from torch import Tensor
+
+from strata.kernels.interface import Activations, Batch, Heads
+from strata.models.layers.decoder import Layer
+from strata.models.loader import Count, Loader, Positive
+from strata.models.state import Paged
+
+MAX_HEAD_SIZE = 256
+
+
+def rope_frequencies(load: Loader, head_size: int) -> Tensor:
+    config = load.config
+    turned = config.get("rope.dimension_count", Count, head_size)
+    load.require(turned % 2 == 0 and turned <= head_size, f"{turned} rope dimensions do not fit heads of {head_size}")
+    frequencies = config.get("rope.freq_base", Positive, 1e4) ** -(torch.arange(0, turned, 2).double() / turned)
+    scaling = config.get("rope.scaling.type", str, "linear")
+    load.require(scaling in ("none", "linear"), f"the rope scaling {scaling!r} is not supported")
+    if scaling == "linear":
+        frequencies /= config.get("rope.scaling.factor", float, config.get("rope.scale_linear", float, 0.0)) or 1.0
+    frequencies = frequencies.float().to(load.kernels.device)
+    return frequencies / load.floats("rope_freqs.weight", turned // 2) if load.has("rope_freqs.weight") else frequencies
+
+
+class Attention(Layer):
+    def __init__(self, load: Loader, prefix: str, width: int, heads: Heads) -> None:
+        load.require(heads.queries % heads.keys == 0, f"{heads.keys} KV heads do not divide {heads.queries} heads")
+        load.require(heads.size <= MAX_HEAD_SIZE, f"heads of {heads.size} are over the limit of {MAX_HEAD_SIZE}")
+        self.kernels, self.heads = load.kernels, heads
+        counts = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
+        self.qkv = load.matrix(width, {f"{prefix}attn_{name}.weight": n * heads.size for name, n in counts.items()})
+        self.output = load.matrix(heads.queries * heads.size, {f"{prefix}attn_output.weight": width})
+        self.cache = Paged(2 * heads.keys * heads.size, torch.float16)
+        self.states = (self.cache,)
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        mixed = self.kernels.attend(self.kernels.linear(x, self.qkv), self.heads, self.cache.tensor, batch)
+        return self.kernels.linear(mixed, self.output)

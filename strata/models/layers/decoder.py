@@ -1,0 +1,49 @@
+"""The pre-norm residual stack."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from strata.kernels.interface import Activations, Batch
+from strata.models.loader import Count, Loader
+from strata.models.state import State
+
+
+class Layer(ABC):
+    states: tuple[State, ...] = ()
+
+    @abstractmethod
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        """What to add to the residual."""
+
+
+@dataclass(frozen=True)
+class Scales:
+    embedding: float = 1.0
+    residual: float = 1.0
+    logits: float = 1.0
+
+
+class Decoder:
+    def __init__(self, load: Loader, layers: list[tuple[str, Layer]], eps: float, scales: Scales | None = None) -> None:
+        """Each layer comes with the name of the norm before it."""
+        width = load.config.get("embedding_length", Count)
+        table = load.stored("token_embd.weight", None, width)
+        self.kernels, self.eps, self.scales = load.kernels, eps, scales or Scales()
+        self.vocab, self.trained_context = table.shape[0], load.config.get("context_length", Count)
+        self.embedding = load.kernels.place(table)
+        self.layers = [(load.floats(norm, width), layer) for norm, layer in layers]
+        self.final_norm = load.floats("output_norm.weight", width) * self.scales.logits
+        self.head = load.matrix(width, {"output.weight": self.vocab}) if load.has("output.weight") else self.embedding
+        self.states = [state for _, layer in layers for state in layer.states]
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The logits of `batch.outputs`."""
+        kernels, scale = self.kernels, self.scales.residual
+        residual, update = kernels.embed(self.embedding[0], batch.tokens, self.scales.embedding), None
+        for norm, layer in self.layers:
+            update = layer(kernels.norm(residual, norm, self.eps, update, scale), batch)
+        return kernels.linear(
+            kernels.norm(residual, self.final_norm, self.eps, update, scale, batch.outputs), self.head
+        )

@@ -1,0 +1,20 @@
+"""The dense feed-forward layer."""
+
+from torch import Tensor
+
+from strata.kernels.interface import Activation, Activations, Batch
+from strata.models.layers.decoder import Layer
+from strata.models.loader import Loader
+
+
+class Mlp(Layer):
+    def __init__(self, load: Loader, prefix: str, width: int, activation: Activation, suffix: str = "") -> None:
+        gate, up, down = (f"{prefix}ffn_{name}{suffix}.weight" for name in ("gate", "up", "down"))
+        inner = load.stored(up, None, width).shape[0]
+        self.kernels, self.activation = load.kernels, activation
+        self.first = load.matrix(width, dict.fromkeys((gate, up) if activation.gated else (up,), inner))
+        self.down = load.matrix(inner, {down: width})
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        inner = self.kernels.activate(self.kernels.linear(x, self.first), self.activation)
+        return self.kernels.linear(inner, self.down)

@@ -1,0 +1,13 @@
+"""Loading the routed experts of a layer."""
+
+from strata.experts import Experts
+from strata.kernels.interface import Activation
+from strata.models.loader import Loader
+
+
+def load_experts(load: Loader, prefix: str, count: int, used: int, width: int, activation: Activation) -> Experts:
+    load.require(0 < used <= count, f"{used} of {count} experts cannot be used in {prefix}ffn_up_exps")
+    up = load.stored(f"{prefix}ffn_up_exps.weight", count, None, width)
+    gate = load.stored(f"{prefix}ffn_gate_exps.weight", *up.shape) if activation.gated else None
+    down = load.stored(f"{prefix}ffn_down_exps.weight", count, width, up.shape[1])
+    return Experts(load.kernels, gate, up, down, activation)

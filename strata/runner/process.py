@@ -1,0 +1,66 @@
+"""The server's end of the runner process. Imports no torch."""
+
+import asyncio
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+from msgspec import msgpack
+
+from strata.errors import RunnerError
+from strata.messages import Failed, Ready, Result, RunnerOptions, Step
+from strata.runner.wire import HEADER, frame
+
+DECODER = msgpack.Decoder(Ready | Result | Failed)
+
+
+class RunnerProcess:
+    def __init__(
+        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.process, self._reader, self._writer = process, reader, writer
+
+    @classmethod
+    async def spawn(cls, options: RunnerOptions) -> "RunnerProcess":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P: a checkout in the working directory must not shadow the installed package.
+            # A session of its own: Ctrl-C goes to the server, which then ends the runner.
+            command = sys.executable, "-P", "-m", "strata.runner", str(theirs.fileno())
+            process = await asyncio.create_subprocess_exec(*command, pass_fds=[theirs.fileno()], start_new_session=True)
+        reader, writer = await asyncio.open_connection(sock=ours)
+        writer.write(frame(options))
+        return cls(process, reader, writer)
+
+    async def ready(self) -> Ready:
+        message = await self._receive()
+        assert isinstance(message, Ready)
+        return message
+
+    def send(self, step: Step) -> None:
+        if not self._writer.is_closing():  # otherwise `result` is about to tell why
+            self._writer.write(frame(step))
+
+    async def result(self) -> Result:
+        message = await self._receive()
+        assert isinstance(message, Result)
+        return message
+
+    async def close(self) -> None:
+        self._writer.close()
+        with suppress(ProcessLookupError):
+            self.process.kill()
+        await self.process.wait()
+
+    async def _receive(self) -> Ready | Result:
+        try:
+            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+            message = DECODER.decode(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            status = await self.process.wait()
+            cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            raise RunnerError(f"the runner process {cause}") from None
+        if isinstance(message, Failed):
+            raise RunnerError(message.reason)
+        return message

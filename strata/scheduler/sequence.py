@@ -1,0 +1,49 @@
+"""A request inside the scheduler."""
+
+from strata.scheduler.request import Generation
+
+CHECKPOINT_INTERVAL = 8192
+END_MARGIN = 4  # a longer prompt may tokenise the end of this one differently
+NEARBY = 8  # a checkpoint this close behind makes another not worth its copy
+
+
+class Sequence:
+    """`scheduled` chases the known tokens, and `computed` chases `scheduled`. There are no phases."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation, self.request = generation, generation.request
+        self.tokens = list(self.request.prompt)
+        # The last token of a reply is never an input.
+        self.limit = len(self.tokens) + max(0, self.request.max_tokens - 1)
+        self.scheduled = self.computed = 0
+        self.spans_in_flight = 0
+        self.slot = -1
+        self.pages: list[int] = []
+        self.pages_sent = 0
+        self.cuts: list[int] = []  # where to save checkpoints, the next one last
+        self.saved_at = 0
+        self.preempted = False
+        self.leader: tuple[Sequence, int] | None = None  # is computing that many tokens that this one waits to reuse
+
+    @property
+    def leaving(self) -> bool:
+        return self.preempted or self.generation.finish is not None
+
+    @property
+    def backlog(self) -> int:
+        """Rows that could be scheduled now. Past the known tokens, the device supplies one."""
+        return min(self.limit - self.scheduled, max(1, len(self.tokens) - self.scheduled))
+
+    @property
+    def decoding(self) -> bool:
+        return self.scheduled >= len(self.request.prompt) and self.backlog <= 1
+
+    def plan_cuts(self, fork: int) -> None:
+        """`fork` is where the prompt leaves what the cache has seen, which others may well do too."""
+        end = len(self.request.prompt)
+        wanted = {*self.request.marks, fork, end - END_MARGIN, *range(CHECKPOINT_INTERVAL, end, CHECKPOINT_INTERVAL)}
+        self.cuts, last = [], self.scheduled
+        for position in sorted(wanted):
+            if last + NEARBY < position < end:
+                self.cuts.append(last := position)
+        self.cuts.reverse()
