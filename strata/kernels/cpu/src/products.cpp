@@ -51,7 +51,7 @@ std::vector<const uint8_t*> Engine::prepare(const float* x, int rows, const std:
     return inputs;
 }
 
-// As wide as leaves each thread several chunks of all the `columns`.
+// As wide as leaves each thread several chunks of all the `columns`. At the widest vectors a panel has 16 and a tile 32.
 int Engine::columns_per_chunk(int columns, int least) const {
     int step = TILE_COLUMNS;
     while (step > least && columns < 8 * step * pool.threads()) step /= 2;
@@ -64,7 +64,7 @@ void Engine::linear(const float* x, int rows, const std::vector<Matrix>& matrice
     add_runs(runs, 0, 0, rows);
     int outputs = 0, chunks = 0;
     for (const Matrix& matrix : matrices) outputs += matrix.outputs;
-    int step = columns_per_chunk(outputs * runs.size(), rows > 4 ? 32 : 16);
+    int step = columns_per_chunk(outputs * runs.size(), rows > 1 ? 32 : 16);
     for (const Matrix& matrix : matrices) chunks += ceil_div(matrix.outputs, step);
 
     pool.run(chunks * runs.size(), [&](int chunk) {
@@ -123,7 +123,7 @@ void Engine::experts(const float* x, int rows, const int32_t* ids, const float* 
     });
 
     // A chunk takes its columns through every expert, so each sum is made by one thread, in the order of the ids.
-    step = columns_per_chunk(down.outputs, picks.size() > 4 * runs.size() ? 32 : 16);
+    step = columns_per_chunk(down.outputs, rows > 1 ? 32 : 16);
     pool.run(ceil_div(down.outputs, step), [&](int chunk) {
         int column = chunk * step, columns = std::min(step, down.outputs - column);
         auto result = [&](size_t row) { return out + row * down.outputs + column; };

@@ -15,8 +15,9 @@ template <class T> constexpr int INPUT_BYTES = T::BLOCK / 32 * T::Group::PREPARE
 struct Prefetcher {
     const uint8_t *at, *end, *next;
 
-    Prefetcher(const Product& p, int rows_in_use)
-        : at(p.weights + rows_in_use * p.row_bytes + LEAD), end(p.weights + p.columns * p.row_bytes), next(p.next) {}
+    Prefetcher(const Product& p, int rows_in_use) : end(p.weights + p.columns * p.row_bytes), next(p.next) {
+        at = lesser(p.weights + rows_in_use * p.row_bytes + LEAD, end);
+    }
 
     // Where the next `bytes` to prefetch start.
     INLINE const uint8_t* take(size_t bytes) {
@@ -26,7 +27,7 @@ struct Prefetcher {
 };
 
 INLINE void prefetch(const uint8_t*& ahead, size_t step) {
-    __builtin_prefetch(ahead);
+    __builtin_prefetch(ahead, 0, 2);
     ahead += step;
     asm volatile("" : "+r"(ahead));  // or the compiler gathers the prefetches into bursts, which stall
 }

@@ -8,27 +8,28 @@ void store_token(const float* key, const float* value, int size, int token, uint
     }
 }
 
-// For R rows, c = keep * c + a b, where b is float16. Works on whole blocks of columns: at most 64 of them.
+// For R rows, c = keep * c + a b, where b is float16. Rounds `columns` up to a block, which divides 64.
 // Prefetches `ahead` in step with b, unless it is null.
 template <int R>
-[[gnu::noinline]] void multiply_halves(const float* a, int a_stride, const uint16_t* b, int b_stride, float* c,
-                                       int c_stride, int depth, int columns, const float* keep,
+[[gnu::noinline]] void multiply_halves(const float* a, size_t a_stride, const uint16_t* b, size_t b_stride, float* c,
+                                       size_t c_stride, size_t depth, int columns, const float* keep,
                                        const uint16_t* ahead) {
-    constexpr int V = R <= 3 || LANES == 16 ? 4 : 2;
+    constexpr int V = R <= 2 || LANES == 16 ? 4 : 2;
     for (int column = 0; column < columns; column += V * LANES) {
         F sums[R][V];
         UNROLL for (int r = 0; r < R; r++) {
             UNROLL for (int v = 0; v < V; v++)
                 sums[r][v] = keep ? keep[r] * load<F>(c + r * c_stride + column + v * LANES) : F{};
         }
-        for (int k = 0; k < depth; k++) {
+        for (size_t k = 0; k < depth; k++) {
             if (ahead) {
                 UNROLL for (int i = 0; i < V * LANES; i += 32) __builtin_prefetch(ahead + i);
                 ahead += V * LANES;
             }
-            UNROLL for (int v = 0; v < V; v++) {
-                F halves = load_halves(b + k * b_stride + column + v * LANES);
-                UNROLL for (int r = 0; r < R; r++) sums[r][v] = fma(splat(a[r * a_stride + k]), halves, sums[r][v]);
+            F halves[V];
+            UNROLL for (int v = 0; v < V; v++) halves[v] = load_halves(b + k * b_stride + column + v * LANES);
+            UNROLL for (int r = 0; r < R; r++) {
+                UNROLL for (int v = 0; v < V; v++) sums[r][v] = fma(splat(a[r * a_stride + k]), halves[v], sums[r][v]);
             }
         }
         UNROLL for (int r = 0; r < R; r++) {

@@ -1,0 +1,200 @@
+"""What only the CPU back end has: its pool, its recordings and its memory."""
+
+import mmap
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from strata.errors import StrataError
+from strata.kernels.cpu import CpuKernels, instruction_sets
+from strata.kernels.interface import PAGE_TOKENS, Activation, Activations, ExpertWeights, Heads
+from strata.kernels.reference import ReferenceKernels
+from strata.weights.stored import SUPPORTED_TYPES, StoredTensor
+from strata.weights.stored import QuantType as Q
+from tests.kernels.test_ops import assert_close, ints, make_batch
+from tests.kernels.test_sampling import make_sequences
+from tests.kernels.weights import random_weight
+
+REFERENCE = ReferenceKernels()
+
+
+@pytest.fixture(params=instruction_sets())
+def kernels(request):
+    torch.manual_seed(0)
+    return CpuKernels(3, request.param)
+
+
+def make_experts(kernels, count=6, width=256, inner=96):
+    stored = [random_weight(Q.Q4_K, count, inner, width), random_weight(Q.Q6_K, count, inner, width)]
+    return ExpertWeights(*kernels.place(*stored, random_weight(Q.Q5_0, count, width, inner)), Activation.SWIGLU)
+
+
+class Layer:
+    """Every operation of a transformer layer, on one decode row for each slot."""
+
+    def __init__(self, kernels):
+        self.kernels, self.experts = kernels, make_experts(kernels)
+        self.table, self.qkv, self.router = (kernels.place(random_weight(Q.Q8_0, n, 256)) for n in (50, 512, 6))
+        self.heads, self.ones = Heads(4, 2, 64, 0.1, 0.7 ** torch.arange(32.0)), torch.ones(256)
+        self.pages = torch.randn(64, 4 * PAGE_TOKENS * 64, generator=torch.Generator().manual_seed(0)).half()
+
+    def batch(self, slots):
+        batch = make_batch([(slot, 70 * slot, 1) for slot in slots], torch.arange(64).int().view(8, 8))
+        batch.tokens.copy_(batch.slots)
+        return batch
+
+    def __call__(self, batch):
+        k = self.kernels
+        residual = k.embed(*self.table, batch.tokens, 9.0)
+        attended = k.attend(k.linear(k.norm(residual, self.ones, 1e-5), self.qkv), self.heads, self.pages, batch)
+        x = k.norm(residual, self.ones, 1e-5, attended.values)
+        update = k.experts(x, *k.route(k.linear(x, self.router), 3, batch), self.experts)
+        return k.linear(k.norm(residual, self.ones, 1e-5, update), self.table)
+
+
+def test_a_row_does_not_depend_on_its_batch_or_on_the_threads(kernels):
+    alone, together = Layer(CpuKernels(1, kernels.isa)), Layer(kernels)
+    expected = torch.cat([alone(alone.batch([slot])) for slot in range(8)])
+    assert torch.equal(together(together.batch(range(8))), expected)
+
+
+@pytest.mark.parametrize("type", SUPPORTED_TYPES, ids=lambda type: type.name)
+def test_every_path_of_a_product_gives_the_same_bits(kernels, type):
+    x, weight = torch.randn(135, 2304), kernels.place(random_weight(type, 80, 2304))
+    alone = torch.cat([kernels.linear(Activations(row[None]), weight) for row in x])
+    for rows in (*range(2, 9), 135):
+        assert torch.equal(kernels.linear(Activations(x[:rows]), weight), alone[:rows])
+
+
+@pytest.mark.parametrize("type", SUPPORTED_TYPES[3:], ids=lambda type: type.name)
+@pytest.mark.parametrize("byte", [0x00, 0x80, 0xFF])
+def test_extreme_codes_do_not_overflow(kernels, type, byte):
+    stored = random_weight(type, 16, 256)
+    blocks = stored.data.reshape(16 if type.name.endswith(("_K", "_XS")) else 128, -1)
+    blocks[:, {Q.Q6_K: slice(192), Q.Q8_0: slice(2, None)}.get(type, slice(4, None))] = byte
+    x = Activations(torch.tensor([[1.0], [-1.0]]).repeat(1, 256))
+    assert_close(kernels.linear(x, kernels.place(stored)), REFERENCE.linear(x, REFERENCE.place(stored)), 1e-4)
+
+
+def test_an_outlier_costs_only_its_neighbours_their_precision(kernels):
+    x, stored = torch.randn(3, 256), random_weight(Q.Q4_K, 64, 256)
+    outlier = torch.zeros(3, 256)
+    x[:, :32], outlier[:, 5] = 0, 1000
+    with_it, it = (kernels.linear(Activations(each), kernels.place(stored)) for each in (x + outlier, outlier))
+    assert_close(with_it - it, REFERENCE.linear(Activations(x), REFERENCE.place(stored)), 1e-2)
+
+
+def test_many_experts(kernels):
+    x, (weights, ids) = Activations(torch.randn(3, 256)), torch.rand(3, 512).topk(22)
+    outputs = [each.experts(x, ids.int(), weights, make_experts(each, 512, inner=32)) for each in (kernels, REFERENCE)]
+    assert_close(*(output.sum(1) for output in outputs), 3e-2)
+
+
+def test_no_rows(kernels):
+    layer = Layer(kernels)
+    batch = layer.batch([0])
+    empty = type(batch)(*(field[:0] for field in list(vars(batch).values())[:5]), batch.page_table, 0, 0, 0)
+    logits = layer(empty)
+    assert logits.shape == (0, 50)
+    assert kernels.sample(logits, empty, make_sequences([([1, 1, 0, 1, 0, 0], 0)], 50)).tolist() == []
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+def test_broken_logits_still_give_tokens_and_experts_that_exist(kernels, value):
+    logits, batch = torch.randn(2, 100), make_batch([(0, 0, 1), (1, 0, 1)])
+    logits[0], logits[1, ::3] = value, value
+    drawn = kernels.sample(logits, batch, make_sequences([([1, 0.5, 0.1, 1, 0, 0], 5)] * 2, 100))
+    for chosen in (drawn, kernels.route(logits, 8, batch)[0]):
+        assert ((chosen >= 0) & (chosen < 100)).all()
+
+
+def test_a_recording_runs_only_when_replayed_and_reads_its_inputs_anew(kernels):
+    layer = Layer(kernels)
+    batches, before = [layer.batch(range(rows)) for rows in (1, 5, 2)], layer.pages.clone()
+    replays = [kernels.record(lambda batch=batch: layer(batch)) for batch in batches]
+    assert torch.equal(layer.pages, before)
+    for batch, replay in 2 * list(zip(batches, replays, strict=True)):
+        batch.tokens.random_(50)
+        eager = layer(batch)
+        expected = eager.clone()
+        assert torch.equal(replay(), expected) and torch.equal(eager, expected)
+
+
+def test_a_failed_recording_or_operation_leaves_the_back_end_usable(kernels):
+    layer = Layer(kernels)
+    expected = layer(layer.batch([1]))
+    with pytest.raises(TypeError, match="contiguous"):
+        kernels.record(lambda: kernels.linear(Activations(torch.ones(256, 2).T), layer.qkv))
+    with pytest.raises(IndexError, match="token 50"):
+        kernels.embed(*layer.table, ints([50]), 1.0)
+    assert torch.equal(layer(layer.batch([1])), expected)
+
+
+def test_memory_is_used_again_only_when_no_view_is_left():
+    kernels, x = CpuKernels(1), torch.ones(2, 8)
+    view = kernels.activate(x, Activation.RELU2).values[0]
+    address = view.data_ptr()
+    other = kernels.activate(2 * x, Activation.RELU2)
+    assert view.tolist() == [1] * 8
+    del view
+    assert kernels.activate(x, Activation.RELU2).values.data_ptr() == address != other.values.data_ptr()
+
+
+def test_placing_drops_the_pages_of_a_mapped_file(tmp_path):
+    data, path = np.random.default_rng(0).integers(0, 256, (2048, 4096), np.uint8), tmp_path / "weights"
+    data.tofile(path)
+    with path.open("rb") as file:
+        mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8).reshape(data.shape)
+    (weight,) = CpuKernels(1).place(StoredTensor(Q.F32, (2048, 1024), mapped))
+    assert [region.rss for region in psutil.Process().memory_maps() if region.path == str(path)] == [0]
+    assert np.array_equal(weight.data, data) and np.array_equal(mapped, data)
+
+
+def test_workers_sleep_when_idle_wake_for_work_and_end_with_their_pool():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def eventually(condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    others, kernels = threads(), CpuKernels(4)
+    workers, layer = [psutil.Process(thread) for thread in threads() - others], Layer(kernels)
+    assert len(workers) == 3
+    for _ in range(2):
+        eventually(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
+        sleeps = workers[0].num_ctx_switches().voluntary
+        layer(layer.batch(range(8)))
+        eventually(lambda sleeps=sleeps: workers[0].num_ctx_switches().voluntary > sleeps)
+    del layer, kernels
+    eventually(lambda: not threads() & {worker.pid for worker in workers})
+
+
+def test_two_pools_with_more_threads_than_cores_lose_no_chunk():
+    def run(results):
+        layer = Layer(CpuKernels(17))
+        batch = layer.batch(range(3))
+        replay = layer.kernels.record(lambda: layer(batch))
+        for step in range(200):
+            batch.tokens.copy_(ints([0, 1, 2]) + step % 2)
+            results.append(replay().numpy().tobytes())
+
+    results = [], []
+    threads = [threading.Thread(target=run, args=(each,)) for each in results]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results[0] == results[1] == 100 * results[0][:2]
+
+
+@pytest.mark.parametrize(("threads", "isa", "cause"), [(0, None, "at least 1"), (1, "mmx", "mmx; it has .*portable")])
+def test_bad_options_are_named(threads, isa, cause):
+    with pytest.raises(StrataError, match=cause):
+        CpuKernels(threads, isa)
