@@ -54,6 +54,7 @@ def run(link: socket.socket) -> None:
     try:
         options = receive(link, RunnerOptions)
         runner = Runner(options, open_device(options.device, options.threads))
+        runner.warm_up()
         gc.freeze()  # a full collection over torch's objects would stall the streams
         link.sendall(frame(runner.ready))
         serve(link, runner)

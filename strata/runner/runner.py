@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from strata.kernels.interface import PAGE_TOKENS, Kernels
-from strata.messages import Ready, RunnerOptions, Span, Step
+from strata.messages import Ready, RunnerOptions, Step
 from strata.models import load_model
 from strata.runner import sequences
 from strata.runner.inputs import Inputs, Shape, power_of_two
@@ -45,20 +45,17 @@ class Runner:
             checkpoints=plan.checkpoints,
             spare_pages=plan.spare_pages,
         )
-        if self.on_gpu:
-            self.warm_up()
 
     def warm_up(self) -> None:
         """Compiles, loads and records all that a step can need, on padding rows, so that no request waits for it."""
+        if not self.on_gpu:
+            return
         sizes = [1 << bits for bits in reversed(range(self.ready.max_rows.bit_length()))]
         choices = [self.choose_shape(Shape(rows, 2, 1, 1, 1, rows - 1)) for rows in sizes]
         self.kernels.compile(lambda: [self.forward(shape) for shape, _ in choices])
         for shape, recorded in choices:
             self.inputs.write([], shape)
-            Outputs(*self.forward(shape), [1]).tokens()
-            if recorded:
-                self.recordings[shape] = self.kernels.record(partial(self.forward, shape))
-                self.recordings[shape]()
+            Outputs(*self.execute(shape, recorded), [1]).tokens()
         self.inputs.write([], choices[0][0])
         Outputs(*self.forward(choices[0][0]), []).tokens()  # recording emptied torch's cache of buffers
 
@@ -76,9 +73,7 @@ class Runner:
         logits = self.model(batch)
         return logits, self.kernels.sample(logits, batch, self.sequences)
 
-    def run(self, spans: list[Span]) -> tuple[Tensor, Tensor]:
-        shape, recorded = self.choose_shape(Shape.exact(spans))
-        self.inputs.write(spans, shape)
+    def execute(self, shape: Shape, recorded: bool) -> tuple[Tensor, Tensor]:
         if not recorded:
             return self.forward(shape)
         if shape not in self.recordings:
@@ -93,4 +88,6 @@ class Runner:
             self.logprobs[admission.slot] = admission.sampling.logprobs
         for copy in step.copies:
             self.memory.apply(copy)
-        return Outputs(*self.run(step.spans), [self.logprobs[span.slot] for span in step.spans if span.sample])
+        shape, recorded = self.choose_shape(Shape.exact(step.spans))
+        self.inputs.write(step.spans, shape)
+        return Outputs(*self.execute(shape, recorded), [self.logprobs[span.slot] for span in step.spans if span.sample])

@@ -1,0 +1,46 @@
+"""Starting strata-server and putting load on it."""
+
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import uvloop
+
+from strata.loadtest import Level, Server, Workload, measure
+
+
+@contextmanager
+def serve(model: Path, *flags: object) -> Iterator[tuple[str, int, float]]:
+    """Yields the server's URL, its process id and the seconds until it was ready."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, began = f"http://127.0.0.1:{port}", time.perf_counter()
+    command = [sys.executable, "-m", "strata.server", *map(str, ("--model", model, "--port", port, *flags))]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            while not is_ready(url):
+                if process.poll() is not None:
+                    raise SystemExit("strata-server did not start")
+                time.sleep(0.05)
+            yield url, process.pid, time.perf_counter() - began
+        finally:
+            process.terminate()
+
+
+def is_ready(url: str) -> bool:
+    with suppress(OSError), urllib.request.urlopen(f"{url}/health"):
+        return True
+    return False
+
+
+def load(url: str, streams: int, prompt: int, reply: int, seed: int) -> Level:
+    """One request for each stream, sampled at temperature 1. No prompt repeats."""
+    level = uvloop.run(measure(Server(url), Workload(prompt, reply, 1.0, seed), streams, streams, warm_up=False))
+    if level.errors:
+        raise SystemExit(f"a request failed: {level.errors[0]}")
+    return level

@@ -1,0 +1,142 @@
+import random
+
+import pytest
+
+from strata.messages import Move, Sampling
+from strata.scheduler import scheduler
+from strata.scheduler.budget import Budget
+from strata.scheduler.request import Request
+from tests.scheduler.simulator import VOCAB, Simulation, expected_reply, reply
+
+KINDS = {"paged": {}, "recurrent": {"recurrent": True, "checkpoints": 12}}
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(VOCAB), k=length)
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_arrivals_cancels_and_evictions(seed, monkeypatch):
+    monkeypatch.setattr(scheduler, "WORTH_WAITING", 12)
+    rng = random.Random(seed)
+    simulation = Simulation(
+        pages=rng.choice([12, 30, 130]),
+        slots=rng.choice([1, 3, 6]),
+        max_rows=rng.choice([8, 40]),
+        recurrent=seed % 2 == 1,
+        checkpoints=rng.choice([0, 2, 20]),
+        spare_pages=rng.choice([0, 3, 40]),
+    )
+    generations, room = [], min(120, simulation.ready.context)
+    for _ in range(250):
+        while rng.random() < 0.15:
+            earlier = rng.choice(generations) if generations and rng.random() < 0.8 else None
+            base = earlier.request.prompt + reply(earlier) if earlier else []
+            base = base[: rng.choice([len(base), rng.randint(0, len(base))])]
+            prompt = (base + text(rng.randint(0 if base else 1, 30), rng.random()))[: room - 1]
+            limit, stops = rng.randint(0, min(40, room - len(prompt))), frozenset([0] * (rng.random() < 0.3))
+            marks = (rng.randint(0, len(prompt)),)
+            request = Request(prompt, limit, Sampling(seed=rng.randrange(2)), stops, rng.random() < 0.9, marks)
+            generations.append(simulation.submit(request))
+        if generations and rng.random() < 0.08:
+            rng.choice(generations[-6:]).cancel()
+        simulation.tick()
+    simulation.run()
+    for generation in generations:
+        expected = expected_reply(generation.request)
+        if generation.finish == "cancelled":
+            assert reply(generation) == expected[: len(reply(generation))]
+        else:
+            assert reply(generation) == expected
+            assert generation.finish == ("stop" if set(expected) & generation.request.stop_tokens else "length")
+    assert not simulation.scheduler.waiting and simulation.scheduler.cache.available == simulation.ready.pages
+
+
+def test_decode_rows_go_first_and_share_steps_with_a_chunked_prefill():
+    simulation = Simulation(pages=200)
+    stream = simulation.submit(Request(text(3), 100))
+    for _ in range(4):
+        simulation.tick()
+    simulation.run(Request(text(300, 1), 1))
+    mixed = [step.spans for step in simulation.steps if len(step.spans) == 2]
+    assert sum(spans[1].count for spans in mixed) == 300 and len(mixed) >= 300 / 39
+    assert all(spans[0].count == 1 for spans in mixed) and stream.finish == "length"
+
+
+def test_a_short_prompt_overtakes_a_long_one():
+    simulation = Simulation(pages=200)
+    long, short = simulation.submit(Request(text(600), 1)), simulation.submit(Request(text(10, 1), 1))
+    simulation.tick()
+    assert short.finish == "length" and long.finish is None
+
+
+@pytest.mark.parametrize("prompt", [text(3), text(400)], ids=["decoding", "reading"])
+def test_a_cancelled_request_is_in_no_later_step_and_its_work_is_kept(prompt):
+    simulation = Simulation(pages=200)
+    generation = simulation.submit(Request(prompt, 100))
+    for _ in range(3):
+        simulation.tick()
+    generation.cancel()
+    sent, computed = len(simulation.steps), simulation.rows()
+    simulation.run()
+    assert len(simulation.steps) == sent
+    assert simulation.run(Request(prompt, 1))[0].cached == min(computed, len(prompt) - 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_full_pool_preempts_the_youngest_and_all_finish(kind):
+    simulation = Simulation(pages=16, **KINDS[kind])
+    generations = simulation.run(*(Request(text(10, seed), 50) for seed in range(3)))
+    admitted = [admission.slot for step in simulation.steps for admission in step.admissions]
+    assert len(admitted) > 3 and admitted.count(0) >= 1
+    assert [reply(each) for each in generations] == [expected_reply(each.request) for each in generations]
+    assert generations[0].last_token_at < generations[1].last_token_at < generations[2].last_token_at
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_prompts_that_arrive_together_compute_their_prefix_once(kind):
+    simulation = Simulation(pages=400, slots=4, **KINDS[kind])
+    generations = simulation.run(*(Request([*text(300), seed, *text(20, seed)], 1) for seed in range(4)))
+    assert [each.cached for each in generations] == [0, 300, 300, 300]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_small_side_requests_do_not_push_out_a_long_chat(kind):
+    simulation = Simulation(pages=130, **KINDS[kind])
+    (chat,) = simulation.run(Request(text(400), 20))
+    for seed in range(10):  # twice the room that is left, in pages and in checkpoints
+        simulation.run(Request(text(20, seed + 1), 12))
+    (turn,) = simulation.run(Request(text(400) + reply(chat) + text(5), 1))
+    assert turn.cached == 419
+
+
+def test_a_chat_that_nobody_returns_to_is_evicted_in_the_end():
+    simulation = Simulation(pages=40)
+    simulation.run(Request(text(130), 1))
+    for seed in range(40):
+        simulation.run(Request(text(20, seed + 1), 4))
+    assert simulation.run(Request(text(130), 1))[0].cached < 60
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_evicted_pages_come_back_from_ram(kind):
+    simulation = Simulation(pages=30, spare_pages=100, **KINDS[kind])
+    for seed in (0, 1, 0):
+        (generation,) = simulation.run(Request(text(110, seed), 1))
+    assert generation.cached >= 106
+    assert sum(copy.move is Move.FETCH_PAGE for step in simulation.steps for copy in step.copies) > 20
+
+
+def test_cache_prompt_off_computes_everything():
+    simulation = Simulation()
+    simulation.run(Request(text(50), 1))
+    assert simulation.run(Request(text(50), 1, reuse=False))[0].cached == 0
+
+
+def test_the_prefill_budget_follows_measured_costs():
+    budget = Budget(4096)
+    for _ in range(40):
+        budget.observe(0, 0.002)
+        budget.observe(500, 0.002 + 500 * 1e-4)
+    assert budget.prefill_rows(0) == 4096
+    assert budget.prefill_rows(8) == pytest.approx(0.06 / 1e-4, rel=0.01)

@@ -1,0 +1,43 @@
+"""Imports point downward, and the server's process stays free of torch."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import strata
+
+ROOT = Path(strata.__file__).parent
+TOP_DOWN = ["server", "http", "chat", "scheduler", "cache", "runner", "models", "experts", "kernels", "weights"]
+
+
+def imports(package):
+    for file in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module
+
+
+@pytest.mark.parametrize("package", [*TOP_DOWN[1:], "loadtest"])
+def test_imports_point_downward(package):
+    above = TOP_DOWN[: TOP_DOWN.index(package)] if package in TOP_DOWN else TOP_DOWN
+    assert not [name for name in imports(package) if name.startswith(tuple(f"strata.{each}" for each in above))]
+
+
+@pytest.mark.parametrize("package", ["scheduler", "cache"])
+def test_scheduling_is_integers_only(package):
+    ours = ("strata.scheduler", "strata.cache", "strata.messages", "strata.errors")
+    assert not [
+        name
+        for name in imports(package)
+        if not name.startswith(ours) and name.split(".")[0] not in sys.stdlib_module_names
+    ]
+
+
+def test_the_server_process_loads_no_torch():
+    code = "import sys, strata.server, strata.loadtest.cli, strata.weights.convert.cli; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
