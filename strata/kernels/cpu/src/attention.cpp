@@ -26,6 +26,10 @@ struct Task {
     int block, segment;
 };
 
+void scale(const float* x, int count, float factor, float* out) {
+    for (int i = 0; i < count; i++) out[i] = x[i] * factor;
+}
+
 // `turns` holds the cosine and the sine for each pair.
 void turn(float* x, const float* turns, const Heads& heads) {
     int step = heads.adjacent_pairs ? 2 : 1, gap = heads.adjacent_pairs ? 1 : heads.pairs;
@@ -100,7 +104,8 @@ struct Attention {
             float* key = input(row, heads.queries + head);
             int position = batch.positions[row];
             turn(key, turns_of(row), heads);
-            isa.store(key, key + heads.keys * size, size, position % PAGE_TOKENS, page(row, position / PAGE_TOKENS, head));
+            uint16_t* target = page(row, position / PAGE_TOKENS, head);
+            isa.store(key, key + heads.keys * size, size, position % PAGE_TOKENS, target);
         }
     }
 
@@ -112,7 +117,7 @@ struct Attention {
         for (int i = 0; i < q.count; i++) {
             int row = (block.first + i) / group;
             const float* query = input(row, block.head * group + (block.first + i) % group);
-            std::transform(query, query + size, q.values + i * size, [scale = heads.scale](float x) { return x * scale; });
+            scale(query, size, heads.scale, q.values + i * size);
             turn(q.values + i * size, turns_of(row), heads);
             q.positions[i] = batch.positions[row], q.peak[i] = -FLT_MAX, q.total[i] = 0;
         }
@@ -124,7 +129,7 @@ struct Attention {
         for (int i = 0; i < q.count; i++) {
             const float* sums = q.sums + i * q.stride;
             if (block.segments == 1) {
-                std::transform(sums, sums + size, output(block, i), [by = 1 / q.total[i]](float x) { return x * by; });
+                scale(sums, size, 1 / q.total[i], output(block, i));
             } else {
                 float* rest = std::copy_n(sums, size, partial(block, i, task.segment));
                 rest[0] = q.peak[i], rest[1] = q.total[i];
@@ -143,7 +148,7 @@ struct Attention {
                 isa.add_scaled(result, part, share, size);
                 total += share * part[size + 1];
             }
-            std::transform(result, result + size, result, [by = 1 / total](float x) { return x * by; });
+            scale(result, size, 1 / total, result);
         }
     }
 };

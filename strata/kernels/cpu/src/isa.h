@@ -41,12 +41,11 @@ struct Format {
 
 // Queries that share a KV head, and their running softmax.
 struct Queries {
-    int count, size;
+    int count, size, stride;  // `stride` is `size`, rounded up to 64
     int positions[TILE_QUERIES];
     float peak[TILE_QUERIES], total[TILE_QUERIES];
     alignas(64) float values[TILE_QUERIES * MAX_HEAD_SIZE];  // turned and scaled, `size` apart
     alignas(64) float sums[TILE_QUERIES * MAX_HEAD_SIZE];    // `stride` apart
-    int stride;                                              // `size`, rounded up to 64
 };
 
 struct Settings {

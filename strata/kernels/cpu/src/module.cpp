@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <mutex>
+#include <string>
 
 #include "engine.h"
 
@@ -102,7 +103,9 @@ NB_MODULE(_native, m) {
 
     nb::class_<SharedEngine>(m, "Engine")
         .def("__init__",
-             [](SharedEngine* self, int isa, int threads) { new (self) SharedEngine(*runnable().at(isa).second, threads); })
+             [](SharedEngine* self, int isa, int threads) {
+                 new (self) SharedEngine(*runnable().at(isa).second, threads);
+             })
         .def("formats",
              [](SharedEngine& self) {
                  nb::dict addresses;

@@ -51,7 +51,8 @@ std::vector<const uint8_t*> Engine::prepare(const float* x, int rows, const std:
     return inputs;
 }
 
-// As wide as leaves each thread several chunks of all the `columns`. At the widest vectors a panel has 16 and a tile 32.
+// As wide as leaves each thread several chunks of all the `columns`. One row fills the widest vectors with 16 columns;
+// more rows need 32, and so does quantising the result.
 int Engine::columns_per_chunk(int columns, int least) const {
     int step = TILE_COLUMNS;
     while (step > least && columns < 8 * step * pool.threads()) step /= 2;

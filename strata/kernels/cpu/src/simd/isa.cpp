@@ -27,5 +27,6 @@ constexpr Format formats[] = {
 }  // namespace
 
 const Isa ISA = {
-    formats, sizeof formats / sizeof *formats, add_scaled, rms_norm, activate, store_token, attend_page, score, mass, draw,
+    formats, sizeof formats / sizeof *formats,
+    add_scaled, rms_norm, activate, store_token, attend_page, score, mass, draw,
 };

@@ -93,7 +93,8 @@ template <class Group, int R>
     F sums[R][PANELS];
     UNROLL for (int r = 0; r < R; r++) {
         inputs[r] = rows[r];
-        UNROLL for (int i = 0; i < PANELS; i++) sums[r][i] = tile.offset ? load<F>(out[r] + tile.column + i * LANES) : F{};
+        UNROLL for (int i = 0; i < PANELS; i++)
+            sums[r][i] = tile.offset ? load<F>(out[r] + tile.column + i * LANES) : F{};
     }
     constexpr int PREFETCHES = LANES / 4 * (Group::PREPARED_BYTES > 64 ? 3 : 2);
     const size_t step = bytes / (PREFETCHES * tile.count);
