@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from strata.weights.convert import convert
+from tests import tiny_hybrids
 
 VOCAB_SIZE = 320
 CONTEXT = 1024
@@ -52,6 +53,8 @@ _CONFIGS = {
     },
 }
 VARIANTS = tuple(_CONFIGS)
+HYBRID_VARIANTS = tuple(tiny_hybrids.CONFIGS)
+MTP_VARIANTS = tiny_hybrids.WITH_MTP
 
 
 def build(variant, folder, type="f32"):
@@ -59,6 +62,8 @@ def build(variant, folder, type="f32"):
     checkpoint = Path(folder, variant)
     model = random_model(variant)
     model.save_pretrained(checkpoint)
+    if variant in HYBRID_VARIANTS:
+        tiny_hybrids.complete_checkpoint(variant, checkpoint)
     tokenizer().save_pretrained(checkpoint)
     path = Path(folder, f"{variant}-{type}.gguf")
     convert(checkpoint, path, type)
@@ -67,18 +72,15 @@ def build(variant, folder, type="f32"):
 
 @torch.no_grad()
 def random_model(variant):
+    common = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "bos_token_id": 0, "eos_token_id": 2}
+    generator = torch.Generator().manual_seed((VARIANTS + HYBRID_VARIANTS).index(variant))
+    if variant in HYBRID_VARIANTS:
+        return tiny_hybrids.random_model(variant, common, generator, LOGIT_STD)
     config = transformers.AutoConfig.for_model(
-        variant.removesuffix("-odd"),
-        vocab_size=VOCAB_SIZE,
-        max_position_embeddings=CONTEXT,
-        rms_norm_eps=1e-5,
-        bos_token_id=0,
-        eos_token_id=2,
-        **_CONFIGS[variant],
+        variant.removesuffix("-odd"), rms_norm_eps=1e-5, **common, **_CONFIGS[variant]
     )
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    generator = torch.Generator().manual_seed(VARIANTS.index(variant))
     for _, weight in sorted(model.named_parameters()):
         if weight.ndim == 1:
             weight.uniform_(0.5, 1.5, generator=generator)

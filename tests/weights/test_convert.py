@@ -16,17 +16,7 @@ from strata.weights.convert.cli import main
 from strata.weights.reader import open_model
 from tests.conftest import REAL_MODELS
 from tests.tiny import VARIANTS, VOCAB_SIZE, quantize_with_llama_cpp, random_model
-
-
-def distance_in_llama_cpp(model, path, ids):
-    """The mean KL divergence of llama.cpp's predictions on the file from those of transformers."""
-    llama_cpp = pytest.importorskip("llama_cpp")
-    peer = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
-    peer.eval(ids)
-    actual = torch.tensor(peer.scores[: len(ids)]).log_softmax(-1)
-    with torch.no_grad():
-        expected = model(torch.tensor([ids])).logits[0].log_softmax(-1)
-    return (expected.exp() * (expected - actual)).sum(-1).mean().item()
+from tests.weights.peer import distance_in_llama_cpp
 
 
 @pytest.mark.parametrize(("type", "limit"), [("f32", 1e-4), ("bf16", 0.02), ("q8_0", 0.05)])

@@ -12,13 +12,21 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from strata.errors import StrataError
 from strata.weights.convert.checkpoint import Checkpoint, Weight
-from strata.weights.convert.decoder import Decoder
+from strata.weights.convert.family import Family
 from strata.weights.convert.granitemoe import GraniteMoe
 from strata.weights.convert.llama import Llama
+from strata.weights.convert.nemotron_h import NemotronH
+from strata.weights.convert.qwen35 import Qwen35, Qwen35Moe
 from strata.weights.convert.vocabulary import add_vocabulary
 from strata.weights.stored import QuantType
 
-FAMILIES = {"llama": Llama, "granitemoe": GraniteMoe}  # by the `model_type` of config.json
+FAMILIES: dict[str, type[Family]] = {  # by the `model_type` of config.json
+    "llama": Llama,
+    "granitemoe": GraniteMoe,
+    **dict.fromkeys(("nemotron_h", "nemotron_h_puzzle", "nemotron_h_omni"), NemotronH),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), Qwen35),
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), Qwen35Moe),
+}
 FILE_TYPES = {
     "bf16": gguf.LlamaFileType.MOSTLY_BF16,
     "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
@@ -26,7 +34,8 @@ FILE_TYPES = {
     "f32": gguf.LlamaFileType.ALL_F32,
 }
 DEFAULT_TYPE = "q8_0"
-ALWAYS_F32 = ("ffn_gate_inp.weight",)  # a rounded router picks other experts
+# A rounded router picks other experts. The others are small, and no factors of a matrix product.
+ALWAYS_F32 = ("ffn_gate_inp.weight", "ssm_a", "ssm_d", "ssm_conv1d.weight", "ssm_norm.weight")
 CHUNK_VALUES = 1 << 20
 
 
@@ -67,7 +76,7 @@ def checked_type(type: str) -> str:
     return type.lower()
 
 
-def family_of(model_type: str) -> type[Decoder]:
+def family_of(model_type: str) -> type[Family]:
     if model_type not in FAMILIES:
         raise StrataError(f"the architecture {model_type!r} cannot be converted, only {', '.join(FAMILIES)}")
     return FAMILIES[model_type]

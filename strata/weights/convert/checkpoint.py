@@ -1,6 +1,7 @@
 """A safetensors checkpoint, whose tensors are read a few rows at a time."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
@@ -12,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from strata.errors import StrataError
 from strata.weights.metadata import Metadata
+
+log = logging.getLogger(__name__)
 
 WHOLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -28,6 +31,22 @@ class Weight:
     def of(values: np.ndarray) -> "Weight":
         return Weight(values.shape, values.astype(np.float32).reshape(-1, values.shape[-1]).__getitem__)
 
+    @staticmethod
+    def stack(matrices: list["Weight"]) -> "Weight":
+        height, width = matrices[0].shape
+
+        def read(rows: np.ndarray) -> np.ndarray:
+            values, owners = np.empty((len(rows), width), np.float32), rows // height
+            for owner in np.unique(owners):
+                values[owners == owner] = matrices[owner].read(rows[owners == owner] % height)
+            return values
+
+        return Weight((len(matrices), height, width), read)
+
+    def load(self) -> np.ndarray:
+        """All values at once: for small tensors."""
+        return self.read(self.row_numbers().reshape(-1)).reshape(self.shape)
+
     def row_numbers(self) -> np.ndarray:
         return np.arange(prod(self.shape[:-1])).reshape(self.shape[:-1])
 
@@ -35,6 +54,9 @@ class Weight:
         """The tensor of these rows: `row_numbers()`, sliced or reordered."""
         flat = rows.reshape(-1)
         return Weight((*rows.shape, self.shape[-1]), lambda wanted: self.read(flat[wanted]))
+
+    def select_columns(self, columns: np.ndarray) -> "Weight":
+        return Weight((*self.shape[:-1], len(columns)), lambda rows: self.read(rows).take(columns, axis=1))
 
 
 @dataclass(frozen=True)
@@ -56,12 +78,25 @@ class _Location:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = read_settings(folder / "config.json")
+        self.config = _text_config(folder / "config.json")
         if self.config.get("quantization_config", dict, None):
             raise StrataError(f"{folder}: quantised checkpoints (quantization_config) are not supported")
         self.remaining: dict[str, _Location] = {}  # the tensors not yet taken
         for name in shard_names(folder):
             self.remaining |= _locate_tensors(folder / name)
+
+    def rename(self, prefix: str, replacement: str) -> None:
+        for name in [name for name in self.remaining if name.startswith(prefix)]:
+            new_name = replacement + name.removeprefix(prefix)
+            if new_name in self.remaining:
+                raise StrataError(f"{self.folder}: {name!r} and {new_name!r} name the same tensor")
+            self.remaining[new_name] = self.remaining.pop(name)
+
+    def leave_out(self, prefixes: tuple[str, ...], reason: str) -> None:
+        if names := [name for name in self.remaining if name.startswith(prefixes)]:
+            log.warning("Leaving out %d tensors, such as %r: %s", len(names), min(names), reason)
+        for name in names:
+            del self.remaining[name]
 
     def take(self, name: str, *shape: int) -> Weight:
         found = self.remaining.pop(name, None)
@@ -77,13 +112,26 @@ class Checkpoint:
 def read_settings(path: Path, required: bool = True) -> Metadata:
     if not required and not path.exists():
         return Metadata({})
+    return Metadata(_read_object(path), source=str(path))
+
+
+def _text_config(path: Path) -> Metadata:
+    """A multimodal model nests the settings of its text model, but its own type and tied head count."""
+    values = _read_object(path)
+    outer = Metadata(values, source=str(path))
+    inner = outer.get("llm_config", dict, None) or outer.get("text_config", dict, {})
+    kept = {key: values[key] for key in ("model_type", "tie_word_embeddings", "quantization_config") if values.get(key)}
+    return Metadata(values | inner | kept, source=str(path))
+
+
+def _read_object(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise StrataError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise StrataError(f"{path}: not a JSON object")
-    return Metadata(values, source=str(path))
+    return values
 
 
 def shard_names(folder: Path) -> list[str]:

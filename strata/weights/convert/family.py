@@ -1,0 +1,78 @@
+"""What all families share: sizes, embeddings, attention projections and experts."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import msgspec
+from gguf import GGUFWriter
+
+from strata.errors import StrataError
+from strata.weights.convert.checkpoint import Checkpoint, Weight
+
+Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
+NamedWeights = Iterator[tuple[str, Weight]]
+
+
+class Family:
+    """A family names its tensors in `weights`, and adds its keys in `describe`."""
+
+    architecture: str
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.take = checkpoint, checkpoint.take
+        self.config = config = checkpoint.config
+        self.vocab_size = config.get("vocab_size", Size)
+        self.width = config.get("hidden_size", Size)
+        self.heads = config.get("num_attention_heads", Size)
+        self.kv_heads = config.get("num_key_value_heads", Size, self.heads)
+        head_size = config.get("attention_head_dim", Size, self.width // self.heads)
+        self.head_size = config.get("head_dim", Size, head_size)
+        if self.head_size % 2:
+            raise StrataError(f"the odd head size {self.head_size} is not supported")
+
+    def describe(self, writer: GGUFWriter) -> None:
+        writer.add_vocab_size(self.vocab_size)
+        writer.add_context_length(self.config.get("max_position_embeddings", Size, 2048))
+        writer.add_embedding_length(self.width)
+        writer.add_head_count(self.heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+
+    def weights(self) -> NamedWeights:
+        raise NotImplementedError
+
+    def require(self, **settings: Any) -> None:
+        """Refuses other values of settings that a GGUF has no key for."""
+        for key, supported in settings.items():
+            if (value := self.config.get(key, type(supported), supported)) != supported:
+                raise StrataError(f"the {key} {value!r} is not supported, only {supported}")
+
+    def head(self) -> NamedWeights:
+        if "lm_head.weight" in self.checkpoint.remaining or not self.config.get("tie_word_embeddings", bool, False):
+            yield "output.weight", self.take("lm_head.weight", self.vocab_size, self.width)
+
+    def paired_attention(self, prefix: str) -> NamedWeights:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        yield "attn_q", self._pair_up(self.take(prefix + "q_proj.weight", queries, self.width))
+        yield "attn_k", self._pair_up(self.take(prefix + "k_proj.weight", keys, self.width))
+        yield "attn_v", self.take(prefix + "v_proj.weight", keys, self.width)
+        yield "attn_output", self.take(prefix + "o_proj.weight", self.width, queries)
+
+    def take_experts(self, prefix: str, matrix: str, count: int, *shape: int) -> Weight:
+        """A checkpoint has one tensor for all experts, or one for each."""
+        if prefix + matrix in self.checkpoint.remaining:
+            return self.take(prefix + matrix, count, *shape)
+        return Weight.stack([self.take(f"{prefix}{index}.{matrix}.weight", *shape) for index in range(count)])
+
+    def _pair_up(self, weight: Weight) -> Weight:
+        """transformers rotates a head's value i with i + half, and a GGUF 2i with 2i + 1."""
+        halves = weight.row_numbers().reshape(-1, 2, self.head_size // 2)
+        return weight.select(halves.swapaxes(1, 2).reshape(-1))
+
+
+def block(index: int, weights: Iterable[tuple[str, Weight]]) -> NamedWeights:
+    """The full names of a block's tensors."""
+    for name, weight in weights:
+        suffix = "" if name in ("ssm_a", "ssm_d") or name.endswith(".bias") else ".weight"
+        yield f"blk.{index}.{name}{suffix}", weight

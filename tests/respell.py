@@ -1,0 +1,153 @@
+"""The other ways in which published files spell a model, made from a tiny F32 GGUF.
+
+An entry is `name: (variant, rewrite)`. `rewrite(source, out)` returns the path to open: for shards, not `out`.
+`SPELLINGS` give the variant's logits. Each of `REFUSED` is named by a word that the refusal must contain.
+"""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+
+class Draft:
+    """A GGUF in memory. Keys are written without the architecture's prefix where a method takes them."""
+
+    def __init__(self, path):
+        reader = gguf.GGUFReader(path)
+        fields = (field for field in reader.fields.values() if not field.name.startswith("GGUF."))
+        self.keys = {field.name: (field.contents(), *field.types) for field in fields}
+        self.architecture = self.keys.pop("general.architecture")[0]
+        self.tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+
+    def get(self, key):
+        return self.keys[f"{self.architecture}.{key}"][0]
+
+    def set(self, key, value):
+        """Takes a list or an unsigned integer."""
+        type = gguf.GGUFValueType.ARRAY if isinstance(value, list) else gguf.GGUFValueType.UINT32
+        self.keys[f"{self.architecture}.{key}"] = (value, type)
+
+    def remove(self, key):
+        del self.keys[f"{self.architecture}.{key}"]
+
+    def layers_with(self, tensor):
+        return [index for index in range(self.get("block_count")) if f"blk.{index}.{tensor}" in self.tensors]
+
+    def fuse(self, fused, *parts):
+        for index in self.layers_with(f"{parts[-1]}.weight"):
+            rows = [self.tensors.pop(f"blk.{index}.{part}.weight") for part in parts]
+            self.tensors[f"blk.{index}.{fused}.weight"] = np.concatenate(rows, axis=-2)
+
+    def write(self, out, **split):
+        writer = gguf.GGUFWriter(out, self.architecture, **split)
+        for key, typed_value in self.keys.items():
+            writer.add_key_value(key, *typed_value)
+        for name, values in self.tensors.items():
+            writer.add_tensor(name, values)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return writer.format_shard_names(Path(out))[0]
+
+
+def rewriting(change):
+    def rewrite(source, out):
+        draft = Draft(source)
+        change(draft)
+        return draft.write(out)
+
+    return rewrite
+
+
+@rewriting
+def fused_experts(draft):
+    draft.fuse("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
+
+
+@rewriting
+def fused_attention(draft):
+    draft.fuse("attn_qkv", "attn_q", "attn_k", "attn_v")
+
+
+@rewriting
+def fused_delta_net(draft):
+    draft.fuse("attn_qkv_gate", "attn_qkv", "attn_gate")
+    draft.fuse("ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+
+
+@rewriting
+def shared_gate_as_matrix(draft):
+    for name, values in draft.tensors.items():
+        if name.endswith("ffn_gate_inp_shexp.weight"):
+            draft.tensors[name] = values[None]
+
+
+@rewriting
+def recurrent_layers(draft):
+    recurrent = draft.layers_with("ssm_a")
+    draft.set("attention.recurrent_layers", [index in recurrent for index in range(draft.get("block_count"))])
+    draft.set("full_attention_interval", 4)  # wrong for every variant: the list overrides it
+
+
+@rewriting
+def layer_norm_epsilon_only(draft):
+    draft.remove("attention.layer_norm_rms_epsilon")
+
+
+@rewriting
+def mtp_tensors_missing(draft):
+    (mtp,) = draft.layers_with("nextn.eh_proj.weight")
+    draft.tensors = {name: values for name, values in draft.tensors.items() if not name.startswith(f"blk.{mtp}.")}
+
+
+@rewriting
+def split_mtp_head(draft):
+    """Early Puzzle files have the MTP block's attention and its experts as two blocks."""
+    end, width = draft.get("block_count"), draft.get("embedding_length")
+    sources = {end: draft.layers_with("attn_q.weight")[0], end + 1: draft.layers_with("ffn_gate_inp.weight")[0]}
+    for index, source in sources.items():
+        for name in [name for name in draft.tensors if name.startswith(f"blk.{source}.")]:
+            draft.tensors[name.replace(f"blk.{source}.", f"blk.{index}.")] = draft.tensors[name]
+    for name in (f"{end}.nextn.enorm", f"{end}.nextn.hnorm", f"{end + 1}.nextn.shared_head_norm"):
+        draft.tensors[f"blk.{name}.weight"] = np.ones(width, np.float32)
+    draft.tensors[f"blk.{end}.nextn.eh_proj.weight"] = np.eye(width, 2 * width, dtype=np.float32)
+    for key in ("attention.head_count_kv", "feed_forward_length", "expert_feed_forward_length", "expert_used_count"):
+        sizes = draft.get(key)
+        draft.set(key, sizes + [sizes[source] for source in sources.values()])
+    draft.set("block_count", end + 2)
+    draft.set("nextn_predict_layers", 2)
+
+
+def shards(source, out):
+    return Draft(source).write(out, split_max_tensors=25, small_first_shard=True)
+
+
+@rewriting
+def scaled_experts(draft):
+    index = draft.layers_with("ffn_up_exps.weight")[0]
+    draft.tensors[f"blk.{index}.ffn_up_exps.scale"] = np.full(draft.get("expert_count"), 2, np.float32)
+
+
+@rewriting
+def rotated_weights(draft):
+    draft.keys["prism.hadamard.version"] = (1, gguf.GGUFValueType.UINT32)
+
+
+SPELLINGS = {
+    "fused-experts": ("qwen35moe", fused_experts),
+    "fused-attention": ("qwen35moe", fused_attention),
+    "fused-delta-net": ("qwen35", fused_delta_net),
+    "shared-gate-as-matrix": ("qwen35moe", shared_gate_as_matrix),
+    "recurrent-layers": ("qwen35moe", recurrent_layers),
+    "layer-norm-epsilon-only": ("nemotron-nano", layer_norm_epsilon_only),
+    "nemotron-mtp-missing": ("nemotron-latent", mtp_tensors_missing),
+    "qwen-mtp-missing": ("qwen35moe", mtp_tensors_missing),
+    "puzzle-split-head": ("nemotron-puzzle", split_mtp_head),
+    "shards": ("nemotron-nano", shards),
+}
+REFUSED = {
+    "ffn_up_exps.scale": ("nemotron-nano", scaled_experts),
+    "prism.hadamard": ("qwen35", rotated_weights),
+}

@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+
+def distance_in_llama_cpp(model, path, ids):
+    """The mean KL divergence of llama.cpp's predictions on the file from those of transformers."""
+    llama_cpp = pytest.importorskip("llama_cpp")
+    peer = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
+    peer.eval(ids)
+    actual = torch.tensor(peer.scores[: len(ids)]).log_softmax(-1)
+    with torch.no_grad():
+        expected = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+    return (expected.exp() * (expected - actual)).sum(-1).mean().item()
