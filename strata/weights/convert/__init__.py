@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from strata.errors import StrataError
-from strata.weights.convert.checkpoint import Checkpoint, Weight
-from strata.weights.convert.family import Family
+from strata.weights.convert.checkpoint import Checkpoint, Weight, read_settings
+from strata.weights.convert.family import Family, Positive, Size
 from strata.weights.convert.granitemoe import GraniteMoe
 from strata.weights.convert.llama import Llama
 from strata.weights.convert.nemotron_h import NemotronH
@@ -54,6 +54,7 @@ def convert(folder: Path | str, out: Path | str, type: str = DEFAULT_TYPE, name:
         writer.add_file_type(FILE_TYPES[type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         family.describe(writer)
+        _add_sampling(writer, folder)
         add_vocabulary(writer, checkpoint, family.vocab_size)
         with TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as scratch:
             partial = Path(scratch, out.name)
@@ -80,6 +81,16 @@ def family_of(model_type: str) -> type[Family]:
     if model_type not in FAMILIES:
         raise StrataError(f"the architecture {model_type!r} cannot be converted, only {', '.join(FAMILIES)}")
     return FAMILIES[model_type]
+
+
+def _add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
+    """The publisher's settings become the defaults of requests."""
+    settings = read_settings(folder / "generation_config.json", required=False)
+    for key, add in (("temperature", writer.add_sampling_temp), ("top_p", writer.add_sampling_top_p)):
+        if settings.get(key, float, 0):
+            add(settings.get(key, Positive))
+    if settings.get("top_k", int, 0) > 0:
+        writer.add_sampling_top_k(settings.get("top_k", Size))
 
 
 def _choose_types(weights: dict[str, Weight], wanted: QuantType) -> dict[str, QuantType]:
