@@ -41,6 +41,14 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("-np", "--parallel", type=number(int, 1, 1024), default=defaults.slots, help="sequences at once (%(default)s)")
     add("-t", "--threads", type=number(int, 1, 1024), help="CPU threads (one for each physical core)")
     add("-n", "--n-predict", type=number(int, -1), default=-1, help="most tokens in a reply; -1 is no limit (-1)")
+    add(
+        "-cram",
+        "--cache-ram",
+        type=number(int, 0, 2**30),
+        default=defaults.cache_ram,
+        metavar="MIB",
+        help="RAM for checkpoints, and for pages evicted from a GPU (%(default)s)",
+    )
     add("--device", default=defaults.device, help="auto, cpu, cuda or cuda:N (%(default)s)")
     add("--chat-template-file", type=Path, metavar="FILE", help="a Jinja template to use instead of the model's")
     args = parser.parse_args(argv)
@@ -66,7 +74,7 @@ async def serve(args: argparse.Namespace) -> None:
         log.info("listening on %s", url)
         path = await asyncio.to_thread(resolve, args.model)
         runner = await RunnerProcess.spawn(
-            RunnerOptions(str(path), args.device, args.ctx_size, args.parallel, args.threads)
+            RunnerOptions(str(path), args.device, args.ctx_size, args.parallel, args.threads, args.cache_ram)
         )
         afterwards.push_async_callback(runner.close)
         tokenizer, renderer, defaults = await asyncio.to_thread(load_text_side, path, args.chat_template_file)

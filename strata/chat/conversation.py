@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal
 
+from strata.chat.marks import Prompt
 from strata.chat.template import ChatTemplate
 from strata.chat.tokenizer import Tokenizer
 from strata.errors import StrataError
@@ -59,16 +60,17 @@ class Renderer:
         )
         self._has_tools = self._shows([user, call, result], "probe_call", "probe_result")
 
-    def render(self, conversation: Conversation) -> list[int]:
+    def render(self, conversation: Conversation, marked: bool = False) -> Prompt:
+        """Marks take further renderings, so they are found only if `marked`."""
         messages = _pair_results(_merge_system(conversation.messages))
         if messages and messages[-1] == Message("assistant", ""):
             messages.pop()  # nothing to continue
         continuing = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
         messages = messages or [Message("user", "")]
         try:
-            return self._encode(self._fit(messages), continuing, conversation.variables)
+            return self._encode(self._fit(messages), continuing, conversation.variables, marked)
         except StrataError:
-            return self._encode(self._alternate(messages), continuing, conversation.variables)
+            return self._encode(self._alternate(messages), continuing, conversation.variables, marked)
 
     def _fit(self, messages: list[Message]) -> list[Message]:
         fitted = []
@@ -91,14 +93,17 @@ class Renderer:
             turns.insert(0, Message("user", ""))
         return head + turns
 
-    def _encode(self, messages: list[Message], continuing: bool, variables: dict[str, Any]) -> list[int]:
+    def _encode(self, messages: list[Message], continuing: bool, variables: dict[str, Any], marked: bool) -> Prompt:
         ending = {"add_generation_prompt": not continuing, "continue_final_message": continuing}
-        return self._template.encode([_for_template(message) for message in messages], **variables | ending)
+        turns, variables = [_for_template(message) for message in messages], variables | ending
+        if marked:
+            return self._template.encode_marked(turns, **variables)
+        return Prompt(self._template.encode(turns, **variables))
 
     def _shows(self, messages: list[Message], *words: str) -> bool:
         """Whether the template takes these messages, and writes these words in this order."""
         try:
-            prompt = self._tokenizer.decode(self._encode(messages, False, {}))
+            prompt = self._tokenizer.decode(self._encode(messages, False, {}, marked=False).ids)
         except StrataError:
             return False
         return re.search(".*".join(words), prompt, re.DOTALL) is not None

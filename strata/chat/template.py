@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -12,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from strata.chat.marks import Prompt, likely_next, shared_lengths
 from strata.chat.tokenizer import Tokenizer
 from strata.errors import StrataError
 from strata.weights.metadata import Metadata
@@ -36,14 +38,28 @@ class ChatTemplate:
 
     def encode(self, messages: list[dict[str, Any]], /, **variables: Any) -> list[int]:
         """The prompt's ids. Only the template writes control tokens: in messages and variables, spellings are text."""
+        return self._encode(messages, variables, marked=False).ids
+
+    def encode_marked(self, messages: list[dict[str, Any]], /, **variables: Any) -> Prompt:
+        """The same ids, and the lengths that later prompts are likely to share. It renders at most five times."""
+        return self._encode(messages, variables, marked=True)
+
+    def _encode(self, messages: list[dict[str, Any]], variables: dict[str, Any], marked: bool) -> Prompt:
         quoter = self._tokenizer.quoter
         try:
             messages, variables = _map_strings(quoter.quote, [messages, variables])
-            return self._tokenizer.encode(self.render(messages, **variables), add_special=True)
+            texts = [self.render(messages, **variables)]
         except RecursionError:
             raise StrataError("the messages or tools are nested too deeply") from None
         except StrataError as error:
             raise StrataError(quoter.unquote(str(error))) from None
+        if marked:
+            continuing = variables.pop("continue_final_message", False)
+            for other in likely_next(messages, variables.get("add_generation_prompt", True) and not continuing):
+                with suppress(StrataError):  # what the template refuses costs a mark, not the request
+                    texts.append(self._render(other, {**variables, "add_generation_prompt": False}))
+        ids, *others = self._tokenizer.encode_all(texts, add_special=True)
+        return Prompt(ids, shared_lengths(ids, others))
 
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         """The prompt as text. With `continue_final_message`, it ends inside the last message."""

@@ -59,12 +59,20 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
         """`add_special` sees to one BOS, if the model wants it. `parse_special` reads control tokens' spellings."""
-        text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # JSON allows lone surrogates
-        parts = (self._any_marker if parse_special else self._text_marker).split(text)
-        distinct = list(set(parts[::2]))
+        return self.encode_all([text], add_special=add_special, parse_special=parse_special)[0]
+
+    def encode_all(self, texts: list[str], *, add_special: bool = False, parse_special: bool = True) -> list[list[int]]:
+        """What the texts have in common between two markers is tokenized once."""
+        marker = self._any_marker if parse_special else self._text_marker
+        # JSON allows lone surrogates.
+        splits = [marker.split(t.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")) for t in texts]
+        distinct = list({part for parts in splits for part in parts[::2]})
         # Only the batch calls release the GIL.
         encodings = self._bpe.encoder.encode_batch_fast([self.quoter.unquote(part) for part in distinct])
         ids_of = {part: encoding.ids for part, encoding in zip(distinct, encodings, strict=True)}
+        return [self._join(parts, ids_of, add_special) for parts in splits]
+
+    def _join(self, parts: list[str], ids_of: dict[str, list[int]], add_special: bool) -> list[int]:
         ids = list(ids_of[parts[0]])
         for marker, part in zip(parts[1::2], parts[2::2], strict=True):
             ids.append(self._markers[marker])

@@ -6,6 +6,7 @@ from typing import Annotated, Any, cast
 from aiohttp import web
 from msgspec import Meta
 
+from strata.chat.marks import Prompt
 from strata.chat.reply import Piece
 from strata.chat.tokenizer import Tokenizer
 from strata.http.answer import Job
@@ -46,7 +47,7 @@ def _plan(service: Service, body: CompletionBody) -> tuple[Job, "TextFormat"]:
     if body.echo and body.logprobs is not None:
         raise BadField("echo", "this server does not give `logprobs` for the prompt")
     tokenizer, given = service.tokenizer, _prompts(body.prompt)
-    prompts = [service.encode(prompt, "prompt") if isinstance(prompt, str) else prompt for prompt in given]
+    prompts = [Prompt(service.encode(prompt, "prompt") if isinstance(prompt, str) else prompt) for prompt in given]
     job = service.plan(prompts, "prompt", body, body.logprobs)
     echoes = [prompt if isinstance(prompt, str) else tokenizer.decode(prompt) for prompt in given] if body.echo else []
     return job, TextFormat(tokenizer, job, echoes, body.logprobs is not None)

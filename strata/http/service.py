@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from strata.chat.conversation import Conversation, Renderer
+from strata.chat.marks import Prompt
 from strata.chat.tokenizer import Tokenizer
 from strata.errors import StrataError
 from strata.http.answer import Answer, Job
@@ -35,14 +36,14 @@ class Service:
     created: int = field(default_factory=lambda: int(time.time()))
     _answers: set[Answer] = field(default_factory=set)
 
-    def render(self, conversation: Conversation, param: str) -> list[int]:
+    def render(self, conversation: Conversation, param: str) -> Prompt:
         """Here and below, `param` is the protocol's name for the field, for errors."""
         if self.renderer is None:
             advice = "use /v1/completions, or start the server with --chat-template-file"
             raise ApiError(400, f"This model has no chat template for `{param}`: {advice}.", param)
         self._refuse_hopeless("".join(message.text for message in conversation.messages), param)
         try:
-            return self.renderer.render(conversation)
+            return self.renderer.render(conversation, marked=self.engine.ready.recurrent)
         except StrataError as error:
             raise BadField(param, str(error)) from None
 
@@ -65,7 +66,7 @@ class Service:
         if ids and not 0 <= min(ids) <= max(ids) < vocab:
             raise BadField(param, f"token ids must be from 0 to {vocab - 1}")
 
-    def plan(self, prompts: list[list[int]], param: str, options: Options, logprobs: int | None = None) -> Job:
+    def plan(self, prompts: list[Prompt], param: str, options: Options, logprobs: int | None = None) -> Job:
         """Makes every promise of `Request` true. It changes nothing, so it may run in a thread."""
         ready, choices = self.engine.ready, len(prompts) * options.n
         if choices > MAX_CHOICES:
@@ -74,7 +75,7 @@ class Service:
         limit = min(limit for limit in (options.reply_limit(), self.max_reply, ready.context) if limit is not None)
         stop_tokens = frozenset(() if options.ignore_eos else self.tokenizer.stop_tokens)
         requests = []
-        for prompt in prompts:
+        for prompt, marks in prompts:
             if not prompt:
                 raise BadField(param, "a prompt needs at least one token")
             room = ready.context - len(prompt)
@@ -82,7 +83,8 @@ class Service:
                 raise Overflow(param, len(prompt), ready.context)
             self.check_ids(prompt, param)
             for _ in range(options.n):
-                requests.append(Request(prompt, min(limit, room), next(samplings), stop_tokens, options.cache_prompt))
+                sampling = next(samplings)
+                requests.append(Request(prompt, min(limit, room), sampling, stop_tokens, options.cache_prompt, marks))
         return Job(requests, options.n, options.stop_strings())
 
     @contextmanager

@@ -75,6 +75,45 @@ def test_pre_tokenizers_equal_llama_cpp_s(tiny, tmp_path, monkeypatch, pre):
     assert load(path)[1].encode(text) == peer.tokenize(text.encode(), add_bos=False)
 
 
+def family_tokenizer(family):
+    """The steps that transformers gives each family, with the markers of its published vocabulary."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocab = {token: id for id, token in enumerate([*letters, "ab", "abc", "ĊĊ", "eÃ"])}  # no merge makes `abc`
+    merges = [("a", "b"), ("Ċ", "Ċ"), ("e", "Ã")]
+    if family == "qwen35":
+        vocab = {"<|endoftext|>": len(vocab), **vocab}
+        backend = transformers.Qwen3_5Tokenizer(vocab=vocab, merges=merges).backend_tokenizer
+    else:
+        steps = tokenizers.pre_tokenizers
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, ignore_merges=True))
+        split = steps.Split(tokenizers.Regex(TEKKEN), "isolated")
+        backend.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+        backend.add_special_tokens(["<unk>", "<s>", "</s>"])
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in ("<think>", "</think>")])
+    return backend
+
+
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@pytest.mark.parametrize(("pre", "bos", "end"), [("tekken", "<s>", "</s>"), ("qwen35", None, "<|endoftext|>")])
+def test_the_tokenizers_of_nemotron_and_qwen(tiny, tmp_path, pre, bos, end):
+    backend = family_tokenizer(pre)
+    metadata, _ = load(with_tokenizer(tiny, tmp_path, backend, bos_token=bos, eos_token="<|im_end|>"))
+    assert metadata["tokenizer.ggml.pre"] == pre and metadata["tokenizer.ggml.add_bos_token"] is False
+    tokenizer = Tokenizer(metadata | {"tokenizer.ggml.eot_token_id": None})  # published files name one end only
+    for text in ("abc", "abcd ab", "a<think>\n\n</think>b", "<|endoftext|></s>", *FRAGMENTS):
+        assert tokenizer.encode(text, add_special=True) == backend.encode(text).ids
+    assert tokenizer.stop_tokens == {backend.token_to_id("<|im_end|>"), backend.token_to_id(end)}
+    reply = backend.encode("a</think>b<|im_end|>").ids
+    assert len(reply) == 4 and "".join(map(tokenizer.stream().push, reply)) == "a</think>b"
+
+
 def test_sentencepiece_equals_its_source_and_llama_cpp(tiny, tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True))
     steps = tokenizers.normalizers
@@ -119,7 +158,14 @@ def test_bos_is_added_once_where_the_model_wants_it():
     assert wants.encode("a") == BYTES.encode("a", add_special=True) == [*b"a"]
 
 
+@pytest.mark.parametrize(("pre", "adds"), [("tekken", True), ("pixtral", True), ("qwen35", False)])
+def test_bos_where_the_file_does_not_say(pre, adds):
+    tokenizer = Tokenizer(byte_vocabulary(["<s>"], pre=pre, bos_token_id=256))
+    assert tokenizer.encode("", add_special=True) == [256] * adds
+
+
 def test_what_a_pre_tokenizer_implies():
+    assert Tokenizer(byte_vocabulary(words=["abc"], pre="pixtral")).encode("abc") == [256]
     assert Tokenizer(byte_vocabulary(words=["abc"], pre="tekken")).encode("abc") == [256]
     assert Tokenizer(byte_vocabulary(words=["abc"], pre="qwen2")).encode("abce\u0301") == [*"abc\xe9".encode()]
 

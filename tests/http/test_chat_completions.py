@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import msgspec
 import pytest
 
 from strata.chat.conversation import MEDIA_NOTE
@@ -133,3 +134,14 @@ async def test_a_model_without_a_template_serves_only_completions(api):
     api.service.renderer = None
     assert "--chat-template-file" in (await api.chat(400))["error"]["message"]
     assert (await api.complete())["choices"][0]["text"] == "ok"
+
+
+async def test_a_recurrent_model_gets_marks(api):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
+    await api.chat(messages=messages)
+    assert api.engine.request.marks == ()
+    api.engine.ready = msgspec.structs.replace(api.engine.ready, recurrent=True)
+    await api.chat(messages=messages)
+    request = api.engine.request
+    rests = [api.service.tokenizer.decode(request.prompt[mark:]) for mark in request.marks]
+    assert rests == [":hi<|im_end|><|im_start|>assistant:", ":"]

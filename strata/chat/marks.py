@@ -1,0 +1,38 @@
+"""Where later prompts are likely to part from this one: recurrent state is reusable only where it was saved.
+
+No template is parsed. A few likely next conversations are rendered, and compared with the prompt.
+"""
+
+from collections.abc import Iterator
+from itertools import compress, count
+from operator import ne
+from typing import Any, NamedTuple
+
+Messages = list[dict[str, Any]]
+
+OTHER_TEXT = "\x01"  # unlike the start of any real message, and not trimmed away
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    marks: tuple[int, ...] = ()  # ascending lengths, each above 0 and below that of `ids`
+
+
+def likely_next(messages: Messages, replying: bool) -> Iterator[Messages]:
+    """`replying` is whether the prompt opens a new assistant message."""
+    user, reply = {"role": "user", "content": OTHER_TEXT}, {"role": "assistant", "content": OTHER_TEXT}
+    roles = [message.get("role") for message in messages]
+    leading = next((index for index, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+    yield [*messages[:leading], user]  # another conversation with this system prompt and these tools
+    last = max((index for index, role in enumerate(roles) if role == "user"), default=leading)
+    if last > leading:
+        yield [*messages[:last], {**messages[last], "content": OTHER_TEXT}]  # the last question, edited
+    yield [*messages, reply, user] if replying else [*messages, user]  # the next question
+    if replying and roles[-1:] != ["user"]:
+        yield [*messages, reply]  # a tool loop goes on, and keeps the reasoning that a question would strip
+
+
+def shared_lengths(ids: list[int], others: list[list[int]]) -> tuple[int, ...]:
+    """Each is one token short: the last shared token may merge with other text, as a newline does with a newline."""
+    lengths = {next(compress(count(), map(ne, ids, other)), min(len(ids), len(other))) - 1 for other in others}
+    return tuple(sorted(length for length in lengths if length > 0))
