@@ -1,0 +1,28 @@
+"""Teacher-forced logits from Strata, and distances between two sets of them."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from strata.kernels.interface import PAGE_TOKENS, Kernels
+from strata.messages import Admission, RunnerOptions, Sampling, Span, Step
+from strata.runner.runner import Runner
+
+
+def strata_logits(path: Path, kernels: Kernels, tokens: list[int], counts: list[int]) -> Tensor:
+    """After each span, when the tokens are fed in spans of these sizes."""
+    runner = Runner(RunnerOptions(str(path), context=len(tokens), slots=1, cache_ram=0), kernels)
+    admissions, pages = [Admission(0, Sampling(), [], [], [])], list(range(-(-len(tokens) // PAGE_TOKENS)))
+    start, rows = 0, []
+    for count in counts:
+        span = Span(0, start, count, tokens[start : start + count], True, pages)
+        rows.append(runner.launch(Step(admissions, [], [span])).logits[0].to("cpu", copy=True))
+        admissions, pages, start = [], [], start + count
+    return torch.stack(rows)
+
+
+def distance(expected: Tensor, actual: Tensor) -> str:
+    """Mean KL, and how often the most likely token agrees."""
+    p, q = expected.double().log_softmax(1), actual.double().log_softmax(1)
+    return f"{(p.exp() * (p - q)).sum(1).mean():.5f} {(p.argmax(1) == q.argmax(1)).double().mean():6.1%}"
