@@ -33,7 +33,8 @@ def serve(model: Path, threads: int) -> Iterator[tuple[str, int, float]]:
     url, began = f"http://127.0.0.1:{port}", time.perf_counter()
     flags = ["--model", model, "--port", port, "--device", "cpu", "-t", threads, "-np", STREAMS]
     flags += ["-c", STREAMS * SLOT_TOKENS]
-    with subprocess.Popen([sys.executable, "-m", "strata.server", *map(str, flags)]) as process:
+    command = [sys.executable, "-m", "strata.server", *map(str, flags)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             while not is_ready(url):
                 if process.poll() is not None:
@@ -63,6 +64,7 @@ def run_round(peer: Peer, url: str, seed: int) -> dict[str, tuple[float, float]]
     for name, streams in (("1 stream", 1), (f"{STREAMS} streams", STREAMS)):
         theirs = peer.decode(streams, PROMPT, REPLY)
         rates[name] = theirs, load(url, streams, PROMPT, REPLY, seed).decode_per_second or 0
+    print("; ".join(f"{name} {theirs:.1f} and {ours:.1f}" for name, (theirs, ours) in rates.items()), flush=True)
     return rates
 
 
@@ -94,12 +96,10 @@ def main() -> None:
         peak = peak_bytes(pid)
 
     print(f"\n{args.model.name}, {args.threads} threads, medians of {args.rounds} rounds in tokens/s")
-    print(f"{'':10} {'llama.cpp':>10} {'Strata':>10} {'ratio':>7}   by round")
+    print(f"{'':10} {'llama.cpp':>10} {'Strata':>10} {'ratio':>7}")
     for name in rounds[0]:
-        pairs = [rates[name] for rates in rounds]
-        theirs, ours = map(statistics.median, zip(*pairs, strict=True))
-        ratios = " ".join(f"{strata / other:.2f}" for other, strata in pairs)
-        print(f"{name:10} {theirs:10.1f} {ours:10.1f} {ours / theirs:7.2f}   {ratios}")
+        theirs, ours = map(statistics.median, zip(*(rates[name] for rates in rounds), strict=True))
+        print(f"{name:10} {theirs:10.1f} {ours:10.1f} {ours / theirs:7.2f}")
     file, cache = args.model.stat().st_size, cache_bytes(args.model)
     print(f"Ready in {ready:.1f} s. Peak memory {peak / 1e9:.2f} GB; file {file / 1e9:.2f}, cache {cache / 1e9:.2f}.")
 
