@@ -18,6 +18,7 @@ from strata.weights.stored import QuantType, StoredTensor
 T = TypeVar("T")
 
 PAGE_TOKENS = 64
+CONVOLUTION_TAPS = 4
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,50 @@ class Heads:
     scale: float
     frequencies: Tensor | None  # pair i of a head turns by position * frequencies[i]; later channels stay
     adjacent_pairs: bool = True  # pair i is channels (2i, 2i + 1), and otherwise (i, i + len(frequencies))
+    norms: Tensor | None = None  # (2, size): weights of an RMS norm on each query, and each key, before they turn
+    eps: float = 0.0
+    gated: bool = False  # each query is followed by `size` more values, whose sigmoids scale its result
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    used: int
+    sigmoid: bool = False  # an expert's score is the sigmoid of its logit, and otherwise its softmax
+    bias: Tensor | None = None  # added to sigmoid scores for choosing, but not for weighting
+    normalised: bool = True  # the chosen scores are divided by their sum; always so with softmax
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Mamba-2 or gated DeltaNet: each head keeps a decaying sum of value-key outer products, and reads it by a query.
+
+    A row of input is the gate (heads * value_size), the convolution's channels, and a step size for each head.
+    Mamba-2's channels are values, keys, queries. DeltaNet's are queries, keys, values, and its row ends with a
+    writing strength for each head.
+    """
+
+    delta_rule: bool
+    heads: int
+    groups: int  # of keys and queries. Mamba-2's head h uses group h // (heads / groups), DeltaNet's h % groups
+    key_size: int
+    value_size: int
+    taps: Tensor  # (CONVOLUTION_TAPS, channels); the last is the current token's
+    tap_bias: Tensor | None
+    step_bias: Tensor  # (heads,)
+    rates: Tensor  # (heads,), negative: a head decays by exp(rate * softplus(step + step_bias))
+    skip: Tensor | None  # (heads,): Mamba-2 adds this much of a value to the output
+    norm: Tensor  # (heads * value_size,). Mamba-2 gates, then norms each group; DeltaNet norms each head, then gates
+    eps: float
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return self.width + 2 * self.groups * self.key_size
 
 
 @dataclass(frozen=True)
@@ -133,13 +178,13 @@ class Kernels(ABC):
         residual: Tensor,
         weight: Tensor,
         eps: float,
-        update: Tensor | None = None,
+        updates: tuple[Tensor, ...] = (),
         scale: float = 1.0,
         pick: Tensor | None = None,
     ) -> Activations:
-        """Adds `scale * update` to the residual in place, and returns the RMS norm of the sum.
+        """Adds `scale` times the updates to the residual in place, and returns the RMS norm of the sum.
 
-        The update is (rows, width), or (rows, parts, width) with parts still to be added up.
+        An update is (rows, width), or (rows, parts, width) with parts still to be added up.
         With `pick`, only those rows are returned, -1 giving any finite row, and the residual is left as it was.
         """
 
@@ -148,8 +193,11 @@ class Kernels(ABC):
         """(rows, outputs of all weights, side by side)."""
 
     @abstractmethod
-    def activate(self, x: Tensor, activation: Activation) -> Activations:
-        """A gated activation reads the gate from the first half of each row."""
+    def activate(self, x: Tensor, activation: Activation, gates: Tensor | None = None) -> Activations:
+        """A gated activation reads the gate from the first half of each row. x may be in parts, like an update.
+
+        With `gates` (rows, any), each row is scaled by the sigmoid of its last column there.
+        """
 
     @abstractmethod
     def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, batch: Batch) -> Activations:
@@ -160,8 +208,16 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def route(self, logits: Tensor, used: int, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The `used` best experts of each row, best first, and the softmax over those. Padding gets the id -1."""
+    def recur(self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch) -> Activations:
+        """Convolution, recurrence, gate and norm. Advances the state of each span's slot. Padding gives finite values.
+
+        `history` is (slots, (CONVOLUTION_TAPS - 1) * channels) and `memory` (slots, heads * value_size * key_size),
+        with any stride between slots and the back end's own order inside one.
+        """
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each row's experts, best first, and their weights. Padding gets the id -1. Extra columns are ignored."""
 
     @abstractmethod
     def experts(self, x: Activations, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:

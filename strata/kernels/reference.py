@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from strata.kernels.interface import (
+    CONVOLUTION_TAPS,
     PAGE_TOKENS,
     Activation,
     Activations,
@@ -16,6 +17,8 @@ from strata.kernels.interface import (
     ExpertWeights,
     Heads,
     Kernels,
+    Recurrence,
+    Routing,
     Sequences,
     T,
     Weight,
@@ -37,6 +40,30 @@ def rotate(x: Tensor, positions: Tensor, heads: Heads) -> Tensor:
     turned[..., first] = x[..., first] * angles.cos() - x[..., second] * angles.sin()
     turned[..., second] = x[..., second] * angles.cos() + x[..., first] * angles.sin()
     return turned
+
+
+def recur_one(x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor) -> Tensor:
+    """One token."""
+    heads, groups, keys = layer.heads, layer.groups, layer.groups * layer.key_size
+    gate, raw, step, strength = x.split([layer.width, layer.channels, heads, heads * layer.delta_rule])
+    window = torch.cat([history.view(CONVOLUTION_TAPS - 1, -1), raw[None]])
+    history.copy_(window[1:].flatten())
+    mixed = F.silu((window * layer.taps).sum(0) + (0 if layer.tap_bias is None else layer.tap_bias))
+    step, memory = F.softplus(step + layer.step_bias), memory.view(heads, layer.value_size, layer.key_size)
+    memory *= (step * layer.rates).exp()[:, None, None]
+    if layer.delta_rule:
+        q, k, v = mixed.split([keys, keys, layer.width])
+        q, k = (each.view(groups, -1, 1).repeat(heads // groups, 1, 1) for each in (q, k))
+        q, k = (each * (each.square().sum(1, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
+        memory += strength.sigmoid()[:, None, None] * (v.view(heads, -1, 1) - memory @ k) * k.mT
+        out = (memory @ q)[..., 0] * layer.key_size**-0.5
+        return F.rms_norm(out, out.shape[1:], eps=layer.eps).flatten() * layer.norm * F.silu(gate)
+    v, k, q = mixed.split([layer.width, keys, keys])
+    q, k = (each.view(groups, -1, 1).repeat_interleave(heads // groups, 0) for each in (q, k))
+    memory += step[:, None, None] * v.view(heads, -1, 1) * k.mT
+    out = (memory @ q)[..., 0] + (0 if layer.skip is None else layer.skip[:, None] * v.view(heads, -1))
+    out = (out.flatten() * F.silu(gate)).view(groups, -1)
+    return F.rms_norm(out, out.shape[1:], eps=layer.eps).flatten() * layer.norm
 
 
 def scramble(x: Tensor) -> Tensor:
@@ -89,26 +116,33 @@ class ReferenceKernels(Kernels):
         residual: Tensor,
         weight: Tensor,
         eps: float,
-        update: Tensor | None = None,
+        updates: tuple[Tensor, ...] = (),
         scale: float = 1.0,
         pick: Tensor | None = None,
     ) -> Activations:
         x = residual if pick is None else residual.clone()
-        if update is not None:
+        for update in updates:
             x += scale * update.view(len(x), -1, len(weight)).sum(1)
         return Activations(F.rms_norm(x if pick is None else x[pick], weight.shape, weight, eps))
 
     def linear(self, x: Activations, weights: tuple[Weight, ...]) -> Tensor:
         return torch.cat([x.values @ dequantise(weight).T for weight in weights], 1)
 
-    def activate(self, x: Tensor, activation: Activation) -> Activations:
+    def activate(self, x: Tensor, activation: Activation, gates: Tensor | None = None) -> Activations:
+        x = x.sum(1) if x.ndim == 3 else x
         if activation is Activation.SWIGLU:
             gate, up = x.chunk(2, -1)
-            return Activations(F.silu(gate) * up)
-        return Activations(x.relu().square() if activation is Activation.RELU2 else x)
+            x = F.silu(gate) * up
+        elif activation is Activation.RELU2:
+            x = x.relu().square()
+        return Activations(x if gates is None else x * gates[:, -1:].sigmoid())
 
     def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, batch: Batch) -> Activations:
-        q, k, v = qkv.view(len(qkv), -1, heads.size).split([heads.queries, heads.keys, heads.keys], 1)
+        counts = [heads.queries * (1 + heads.gated), heads.keys, heads.keys]
+        q, k, v = qkv.view(len(qkv), -1, heads.size).split(counts, 1)
+        q, gates = (q[:, ::2], q[:, 1::2].sigmoid()) if heads.gated else (q, 1)
+        if heads.norms is not None:
+            q, k = (F.rms_norm(x, w.shape, w, heads.eps) for x, w in zip((q, k), heads.norms, strict=True))
         q, k = rotate(q, batch.positions, heads), rotate(k, batch.positions, heads)
         cache = pages.view(len(pages), PAGE_TOKENS, 2, heads.keys, heads.size)
         out = torch.zeros_like(q)
@@ -119,11 +153,23 @@ class ReferenceKernels(Kernels):
             keys, values = cache[page, offset].float().repeat_interleave(heads.queries // heads.keys, 2).unbind(1)
             shares = (torch.einsum("hd,thd->ht", q[row], keys) * heads.scale).softmax(1)
             out[row] = torch.einsum("ht,thd->hd", shares, values)
-        return Activations(out.flatten(1))
+        return Activations((out * gates).flatten(1))
 
-    def route(self, logits: Tensor, used: int, batch: Batch) -> tuple[Tensor, Tensor]:
-        best, ids = logits.sort(dim=1, descending=True, stable=True)
-        return torch.where(batch.slots[:, None] < 0, -1, ids[:, :used]).int(), best[:, :used].softmax(1)
+    def recur(self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch) -> Activations:
+        out = torch.zeros(len(x), layer.width)
+        for row, slot in enumerate(batch.slots.tolist()):
+            if slot >= 0:
+                out[row] = recur_one(x[row], layer, history[slot], memory[slot])
+        return Activations(out)
+
+    def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits = logits[:, : routing.experts]
+        merits = logits if routing.bias is None else logits.sigmoid() + routing.bias
+        ids = merits.argsort(dim=1, descending=True, stable=True)[:, : routing.used]
+        weights = logits.gather(1, ids).sigmoid() if routing.sigmoid else logits.gather(1, ids).softmax(1)
+        if routing.normalised:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+        return torch.where(batch.slots[:, None] < 0, -1, ids).int(), weights * routing.scale
 
     def experts(self, x: Activations, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         out = torch.zeros(*ids.shape, experts.down.outputs)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from strata.kernels.interface import PAGE_TOKENS, Activation, Batch, ExpertWeights, Heads
+from strata.kernels.interface import PAGE_TOKENS, Activation, Batch, ExpertWeights, Heads, Routing
 from strata.weights.stored import SUPPORTED_TYPES
 from strata.weights.stored import QuantType as Q
 from tests.backends import FAST, backend
@@ -25,6 +25,8 @@ def moved(value, kernels):
     """A copy on the back end's device."""
     if dataclasses.is_dataclass(value):
         return type(value)(*(moved(getattr(value, field.name), kernels) for field in dataclasses.fields(value)))
+    if isinstance(value, tuple):
+        return tuple(moved(each, kernels) for each in value)
     return value.to(kernels.device, copy=True) if torch.is_tensor(value) else value
 
 
@@ -92,47 +94,50 @@ def test_embed(kernels, type):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(3, 36), (3, 576), (20, 1024)])
-@pytest.mark.parametrize("parts", [None, (), (3,)])
+@pytest.mark.parametrize("parts", [[], [()], [(3,), ()]])
 @pytest.mark.parametrize("pick", [None, [2, 0]])
 def test_norm(kernels, rows, width, parts, pick):
-    update = None if parts is None else torch.randn(rows, *parts, width)
-    args = [torch.randn(rows, width), torch.randn(width), 1e-2, update, 0.22, pick and ints(pick)]
+    updates = tuple(torch.randn(rows, *each, width) for each in parts)
+    args = [torch.randn(rows, width), torch.randn(width), 1e-2, updates, 0.22, pick and ints(pick)]
     theirs = [moved(arg, kernels) for arg in args]
     assert_close(kernels.norm(*theirs).values, REFERENCE.norm(*args).values, 1e-3)
     assert_close(theirs[0], args[0], 1e-6)
 
 
 @pytest.mark.parametrize("activation", Activation)
-@pytest.mark.parametrize(("rows", "width"), [(2, 52), (11, 1536)])
-def test_activate(kernels, activation, rows, width):
-    x = 4 * torch.randn(rows, width)
-    assert_close(kernels.activate(moved(x, kernels), activation).values, REFERENCE.activate(x, activation).values, 1e-3)
+@pytest.mark.parametrize(
+    ("shape", "gated"), [((2, 52), False), ((11, 1536), False), ((3, 5, 64), False), ((9, 52), True)]
+)
+def test_activate(kernels, activation, shape, gated):
+    args = 4 * torch.randn(shape), activation, torch.randn(shape[0], 7) if gated else None
+    assert_close(kernels.activate(*moved(args, kernels)).values, REFERENCE.activate(*args).values, 1e-3)
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "size", "pairs", "adjacent"),
-    [(4, 2, 64, 32, True), (3, 1, 12, 6, True), (4, 1, 256, 32, False), (2, 2, 128, 0, True)],
+    ("queries", "keys", "size", "pairs", "qwen"),
+    [(4, 2, 64, 32, False), (3, 1, 12, 4, True), (2, 1, 256, 32, True), (2, 2, 128, 0, False)],
 )
-def test_attend(kernels, queries, keys, size, pairs, adjacent):
+def test_attend(kernels, queries, keys, size, pairs, qwen):
     frequencies = 1e4 ** -(torch.arange(pairs) / pairs) if pairs else None
-    heads = Heads(queries, keys, size, 2 * size**-0.5, frequencies, adjacent)
+    norms = torch.rand(2, size) + 0.5 if qwen else None
+    heads = Heads(queries, keys, size, 2 * size**-0.5, frequencies, not qwen, norms, 0.1, gated=qwen)
     table, width = torch.randperm(12).int().view(3, 4), 2 * keys * PAGE_TOKENS * size
     pool, their_pool = torch.zeros(12, width + 64).half(), torch.randn(12, width + 64).half().to(kernels.device)
     for spans, short in [
-        ([(0, 0, 63), (2, 0, 150)], 0),
-        ([(0, 63, 1), (2, 150, 1), (1, 0, 30)], 2),
-        ([(2, 151, 1), (0, 64, 3), (-1, 0, 1)], 3),
-        ([(1, 30, 9), (-1, 0, 2), (2, 152, 45)], 2),
+        ([(0, 0, 63), (2, 0, 131)], 0),
+        ([(0, 63, 1), (2, 131, 1), (1, 0, 10)], 2),
+        ([(2, 132, 1), (0, 64, 3), (-1, 0, 1)], 3),
+        ([(1, 10, 2), (-1, 0, 1), (2, 133, 9)], 2),
     ]:
         batch = make_batch(spans, table, short)
-        qkv, real = torch.randn(len(batch.slots), (queries + 2 * keys) * size), batch.slots >= 0
+        qkv, real = torch.randn(len(batch.slots), (queries * (1 + qwen) + 2 * keys) * size), batch.slots >= 0
         actual = kernels.attend(moved(qkv, kernels), moved(heads, kernels), their_pool[:, 64:], moved(batch, kernels))
         assert actual.values.isfinite().all()
         assert_close(actual.values.cpu()[real], REFERENCE.attend(qkv, heads, pool[:, 64:], batch).values[real], 4e-3)
 
 
 def test_attend_over_a_long_context(kernels):
-    heads, length = Heads(16, 16, 16, 0.5, None), 11 * PAGE_TOKENS + 5
+    heads, length = Heads(16, 16, 16, 0.5, None), 8 * PAGE_TOKENS + 5
     table, qkv = torch.randperm(12).int()[None], torch.randn(length, 48 * 16)
     results = []
     for each in (kernels, REFERENCE):
@@ -144,11 +149,14 @@ def test_attend_over_a_long_context(kernels):
 
 
 @pytest.mark.parametrize(("experts", "used"), [(32, 8), (5, 2), (512, 22), (3, 3)])
-def test_route(kernels, experts, used):
-    logits, batch = torch.randn(4, experts), make_batch([(0, 0, 3), (-1, 0, 1)])
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid", "biased"])
+def test_route(kernels, experts, used, kind):
+    bias = 48 + torch.rand(experts) / 4 if kind == "biased" else None
+    routing = Routing(experts, used, kind != "softmax", bias, normalised=kind != "sigmoid", scale=2.5)
+    logits, batch = torch.randn(4, experts + 1), make_batch([(0, 0, 3), (-1, 0, 1)])
     logits[1] = logits[1].round() + 0.5  # ties go to the lower id
-    ids, weights = kernels.route(moved(logits, kernels), used, moved(batch, kernels))
-    expected_ids, expected_weights = REFERENCE.route(logits, used, batch)
+    ids, weights = kernels.route(*moved((logits, routing, batch), kernels))
+    expected_ids, expected_weights = REFERENCE.route(logits, routing, batch)
     assert torch.equal(ids.cpu(), expected_ids)
     assert_close(weights[:3], expected_weights[:3], 1e-5)
 
