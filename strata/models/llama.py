@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from strata.kernels.interface import Activation, Activations, Batch, Heads
+from strata.kernels.interface import Activation, Activations, Batch, Heads, Routing
 from strata.models.layers.attention import Attention, rope_frequencies
 from strata.models.layers.decoder import Decoder, Layer, Scales
 from strata.models.layers.mlp import Mlp
@@ -13,12 +13,12 @@ from strata.models.loader import Count, Loader, Positive
 class Moe(Layer):
     def __init__(self, load: Loader, prefix: str, width: int) -> None:
         count = load.config.get("expert_count", Count)
-        self.kernels, self.used = load.kernels, load.config.get("expert_used_count", Count)
+        self.kernels, self.routing = load.kernels, Routing(count, load.config.get("expert_used_count", Count))
         self.router = load.matrix(width, {f"{prefix}ffn_gate_inp.weight": count})
-        self.experts = load_experts(load, prefix, count, self.used, width, Activation.SWIGLU)
+        self.experts = load_experts(load, prefix, self.routing, width, Activation.SWIGLU)
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        return self.experts(x, *self.kernels.route(self.kernels.linear(x, self.router), self.used, batch))
+    def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
+        return (self.experts(x, *self.kernels.route(self.kernels.linear(x, self.router), self.routing, batch)),)
 
 
 def llama(load: Loader) -> Decoder:

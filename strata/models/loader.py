@@ -1,7 +1,8 @@
 """Hands a family the settings and tensors of its file, checking each, since kernels trust their shapes."""
 
+import re
 from math import prod
-from typing import Annotated
+from typing import Annotated, Any
 
 import gguf
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from strata.errors import StrataError
 from strata.kernels.interface import Kernels, Weight
-from strata.weights.metadata import Metadata
+from strata.weights.metadata import REQUIRED, Metadata
 from strata.weights.stored import ModelFile, StoredTensor
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]
+Size = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[float, Meta(gt=0)]
 
 
@@ -22,19 +24,19 @@ class Loader:
         self.file, self.kernels = file, kernels
         self.architecture = Metadata(file.metadata).get("general.architecture", str)
         self.config = Metadata(file.metadata, self.architecture, file.path.name)
-        self.unused = dict.fromkeys(file.tensors)
+        self.tensors, self.unused = dict(file.tensors), dict.fromkeys(file.tensors)
 
     def require(self, condition: bool, problem: str) -> None:
         if not condition:
             raise StrataError(f"{self.file.path.name}: {problem}")
 
     def has(self, name: str) -> bool:
-        return name in self.file.tensors
+        return name in self.tensors
 
     def stored(self, name: str, *shape: int | None) -> StoredTensor:
         """None in the shape allows any size."""
         self.require(self.has(name), f"the tensor {name} is missing")
-        tensor = self.file.tensors[name]
+        tensor = self.tensors[name]
         fits = len(shape) == len(tensor.shape) and all(
             size > 0 and wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
         )
@@ -42,14 +44,45 @@ class Loader:
         self.unused.pop(name, None)
         return tensor
 
+    def split(self, fused: str, outputs: dict[str, int]) -> None:
+        """If the file has these matrices as one, cuts it into its parts."""
+        if self.has(fused):
+            whole, start = self.tensors.pop(fused), 0
+            self.unused.pop(fused, None)
+            total = sum(outputs.values())
+            self.require(whole.shape[-2:-1] == (total,), f"the tensor {fused} does not have {total} rows")
+            for name, count in outputs.items():
+                shape = (*whole.shape[:-2], count, whole.shape[-1])
+                self.tensors[name] = StoredTensor(whole.type, shape, whole.data[..., start : start + count, :])
+                start += count
+
+    def per_layer(self, key: str, index: int, default: Any = REQUIRED) -> int:
+        """A count that may be one for all layers, or a list."""
+        value = self.config.get(key, Size | list[Size], default)
+        self.require(isinstance(value, int) or index < len(value), f"{key} has no entry for layer {index}")
+        return value if isinstance(value, int) else value[index]
+
+    def trunk_layers(self) -> int:
+        """The blocks after these are for drafting, and are left in the file, if it has them at all."""
+        blocks, drafting = self.config.get("block_count", Count), self.config.get("nextn_predict_layers", Size, 0)
+        self.require(drafting < blocks, f"all {blocks} blocks are declared to be for drafting")
+        for name in list(self.unused):
+            if (match := re.match(r"blk\.(\d{1,9})\.", name)) and blocks - drafting <= int(match[1]) < blocks:
+                del self.unused[name]
+        return blocks - drafting
+
     def matrix(self, width: int, outputs: dict[str, int]) -> tuple[Weight, ...]:
         """Projections of one input, by name."""
         return self.kernels.place(*(self.stored(name, count, width) for name, count in outputs.items()))
 
+    def row(self, name: str, size: int) -> StoredTensor:
+        """A small tensor as one row. Writers differ in the axes that they give these, so only the size must fit."""
+        own = self.tensors[name].shape if self.has(name) else ()
+        tensor = self.stored(name, *(own if prod(own) == size else (size,)))
+        return StoredTensor(tensor.type, (1, size), tensor.data.reshape(1, -1))
+
     def floats(self, name: str, *shape: int) -> Tensor:
-        """A small tensor in float32. Writers differ in the axes that they give these, so only the size must fit."""
-        own = self.file.tensors[name].shape if self.has(name) else ()
-        tensor = self.stored(name, *(own if prod(own) == prod(shape) else shape))
+        tensor = self.row(name, prod(shape))
         return torch.tensor(gguf.dequantize(tensor.data, tensor.type), device=self.kernels.device).view(shape)
 
     def finish(self) -> None:

@@ -35,22 +35,27 @@ def saturate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def emit(out: tl.tuple, row: tl.tensor, start: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """Stores a multiple of 32 values of one row, from column `start`, as far as the width."""
+def narrowed(x: tl.tensor, target: tl.tensor) -> tl.tensor:
+    return saturate(x) if target.dtype.element_ty == tl.float16 else x
+
+
+@triton.jit
+def emit(
+    out: tl.tuple, row: tl.tensor, start: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, LIMIT: tl.constexpr = None
+) -> None:
+    """Stores values of one row from column `start`, as far as the width, and at most LIMIT of them."""
     COUNT: tl.constexpr = x.shape[0]
-    columns = start + tl.arange(0, COUNT)
-    tl.store(
-        out[0] + row * WIDTH + columns, saturate(x) if out[0].dtype.element_ty == tl.float16 else x, columns < WIDTH
-    )
+    columns, end = start + tl.arange(0, COUNT), WIDTH if LIMIT is None else start + LIMIT
+    tl.store(out[0] + row * WIDTH + columns, narrowed(x, out[0]), columns < end)
     if len(out) > 1:
         blocks = tl.reshape(x, (COUNT // 32, 32))
         scale = tl.max(tl.abs(blocks), 1) / 127
         codes = tl.floor(blocks / tl.maximum(scale, 1e-30)[:, None] + 0.5)
         sums = tl.sum(tl.reshape(codes * scale[:, None], (COUNT // 16, 16)), 1)
         block, run = start // 32 + tl.arange(0, COUNT // 32), start // 16 + tl.arange(0, COUNT // 16)
-        tl.store(out[1] + row * WIDTH + columns, tl.reshape(codes, (COUNT,)).to(tl.int8), columns < WIDTH)
-        tl.store(out[2] + row * (WIDTH // 32) + block, scale, block < WIDTH // 32)
-        tl.store(out[3] + row * (WIDTH // 16) + run, sums, run < WIDTH // 16)
+        tl.store(out[1] + row * WIDTH + columns, tl.reshape(codes, (COUNT,)).to(tl.int8), columns < end)
+        tl.store(out[2] + row * (WIDTH // 32) + block, scale, block < end // 32)
+        tl.store(out[3] + row * (WIDTH // 16) + run, sums, run < end // 16)
 
 
 @triton.jit

@@ -9,31 +9,38 @@ from strata.kernels.interface import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
-TURN = tl.constexpr(6.283185307179586)
 
 
 @triton.jit
 def rotate_and_store(
-    queries: tl.tensor, qkv: tl.tensor, frequencies: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    pages: tl.tensor, table: tl.tensor, PAGE_STRIDE: tl.constexpr, TABLE_STRIDE: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr,
-    HEADS: tl.constexpr,
+    queries: tl.tensor, qkv: tl.tensor, frequencies: tl.tensor, norms: tl.tensor, eps: float, positions: tl.tensor,
+    slots: tl.tensor, pages: tl.tensor, table: tl.tensor, PAGE_STRIDE: tl.constexpr, TABLE_STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, PAIRS: tl.constexpr,
+    ADJACENT: tl.constexpr, GATES: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes HEADS heads of one row, be they queries, keys or values."""
     row, head = tl.program_id(0), (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     channel = tl.arange(0, CHANNELS)[None, :]
-    inside = (head < QUERIES + 2 * KEYS) & (channel < SIZE)
-    source = qkv + (row * (QUERIES + 2 * KEYS) + head) * SIZE
+    inside, is_value = (head < QUERIES + 2 * KEYS) & (channel < SIZE), head >= QUERIES + KEYS
+    source = qkv + (row * (QUERIES + GATES + 2 * KEYS) + head + tl.minimum(head, GATES)) * SIZE
     await_inputs()
     position, slot = tl.load(positions + row), tl.load(slots + row)
-    x = tl.load(source + channel, inside, 0.0)
+    raw = tl.load(source + channel, inside, 0.0)
+    x = raw
+    if norms is not None:
+        norms += tl.where(head < QUERIES, 0, SIZE)
+        shrink = tl.rsqrt(tl.sum(raw * raw, 1, keep_dims=True) / SIZE + eps)
+        x *= shrink * tl.load(norms + channel, inside, 0.0)
     if PAIRS:
         turning = channel < 2 * PAIRS
         leading = channel % 2 == 0 if ADJACENT else channel < PAIRS
         partner = channel ^ 1 if ADJACENT else tl.where(leading, channel + PAIRS, channel - PAIRS)
         angle = position * tl.load(frequencies + (channel // 2 if ADJACENT else channel % PAIRS), turning, 0.0)
         other = tl.load(source + partner, inside & turning, 0.0)
-        x = tl.where(head < QUERIES + KEYS, x * tl.cos(angle) + tl.where(leading, -other, other) * tl.sin(angle), x)
+        if norms is not None:
+            other *= shrink * tl.load(norms + partner, inside & turning, 0.0)
+        x = x * tl.cos(angle) + tl.where(leading, -other, other) * tl.sin(angle)
+    x = tl.where(is_value, raw, x)
     tl.store(queries + (row * QUERIES + head) * SIZE + channel, saturate(x), inside & (head < QUERIES))
     if slot >= 0:
         page = pages + tl.load(table + slot * TABLE_STRIDE + position // PAGE).to(tl.int64) * PAGE_STRIDE
@@ -60,6 +67,17 @@ def attend_pages(
         total = tl.dot(shares.to(tl.float16), values, total * decay[:, None])
         top, mass = new_top, mass * decay + tl.sum(shares, 1)
     return total, top, mass
+
+
+@triton.jit
+def gated(
+    x: tl.tensor, qkv: tl.tensor, row: tl.tensor, columns: tl.tensor, inside: tl.tensor, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr, SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Without gates, `qkv` is None."""
+    if qkv is not None:
+        x *= tl.sigmoid(tl.load(qkv + (row * 2 * (QUERIES + KEYS) + columns // SIZE + 1) * SIZE + columns, inside, 0.0))
+    return x
 
 
 @triton.jit
@@ -97,8 +115,8 @@ def attend_rows(
 
 @triton.jit
 def merge_splits(
-    out: tl.tuple, partials: tl.tensor, log_masses: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    QUERIES: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    out: tl.tuple, partials: tl.tensor, log_masses: tl.tensor, qkv: tl.tensor, positions: tl.tensor,
+    slots: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, start = tl.program_id(0), tl.program_id(1) * BLOCK
     split, columns = tl.arange(0, SPLITS)[:, None], (start + tl.arange(0, BLOCK))[None, :]
@@ -110,14 +128,16 @@ def merge_splits(
         tl.load(partials + at * SIZE + columns, inside, 0.0),
     )
     shares = tl.exp2(logs - tl.max(logs, 0)[None, :])
-    emit(out, row, start, tl.sum(shares * values, 0) / tl.sum(shares, 0), QUERIES * SIZE)
+    merged, own = tl.sum(shares * values, 0) / tl.sum(shares, 0), start + tl.arange(0, BLOCK)
+    emit(out, row, start, gated(merged, qkv, row, own, own < QUERIES * SIZE, QUERIES, KEYS, SIZE), QUERIES * SIZE)
 
 
 @triton.jit(do_not_specialize=["first_span"])
 def attend_spans(
-    out: tl.tensor, queries: tl.tensor, scale: float, spans: tl.tensor, first_span: int, positions: tl.tensor,
-    slots: tl.tensor, pages: tl.tensor, table: tl.tensor, PAGE_STRIDE: tl.constexpr, TABLE_STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
+    out: tl.tensor, queries: tl.tensor, qkv: tl.tensor, scale: float, spans: tl.tensor, first_span: int,
+    positions: tl.tensor, slots: tl.tensor, pages: tl.tensor, table: tl.tensor, PAGE_STRIDE: tl.constexpr,
+    TABLE_STRIDE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For prefill: one head of ROWS rows of a span. The last rows see most, so they start first."""
     head, span = tl.program_id(0), first_span + tl.program_id(2)
@@ -133,4 +153,7 @@ def attend_spans(
             tl.load(queries + at, inside, 0.0), position + offset, scale,
             pages + head // (QUERIES // KEYS) * 2 * PAGE * SIZE, table + slot * TABLE_STRIDE, 0, last, PAGE_STRIDE, SIZE,
         )  # fmt: skip
-        tl.store(out + at, total / tl.maximum(mass, 1e-30)[:, None], inside)
+        total /= tl.maximum(mass, 1e-30)[:, None]
+        tl.store(
+            out + at, gated(total, qkv, first + offset, head * SIZE + channel, inside, QUERIES, KEYS, SIZE), inside
+        )

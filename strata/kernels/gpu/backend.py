@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from strata.kernels.gpu import attention, gemm, matvec, rowwise, sampling, tiles
+from strata.kernels.gpu import attention, gemm, matvec, recurrence, rowwise, sampling
 from strata.kernels.gpu.activations import MATVEC_ROWS, allocate, pointers
 from strata.kernels.gpu.formats import upload
 from strata.kernels.gpu.launcher import Launcher
+from strata.kernels.gpu.tiles import CUBLAS_ROWS, FLOAT_TYPES, Tiles
 from strata.kernels.interface import (
     Activation,
     Activations,
@@ -19,6 +20,8 @@ from strata.kernels.interface import (
     ExpertWeights,
     Heads,
     Kernels,
+    Recurrence,
+    Routing,
     Sequences,
     T,
     Weight,
@@ -42,7 +45,7 @@ def describe_first(experts: ExpertWeights) -> tuple[Any, ...]:
 class GpuKernels(Kernels):
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.launch = Launcher()
+        self.launch, self.tiles = Launcher(), Tiles()
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -79,16 +82,16 @@ class GpuKernels(Kernels):
         residual: Tensor,
         weight: Tensor,
         eps: float,
-        update: Tensor | None = None,
+        updates: tuple[Tensor, ...] = (),
         scale: float = 1.0,
         pick: Tensor | None = None,
     ) -> Activations:
         rows, width = len(residual if pick is None else pick), len(weight)
         out, block = self.activations(rows, width), max(128, next_power_of_2(width))
-        parts = 0 if update is None else update.numel() // residual.numel()
+        parts = tuple(update.numel() // residual.numel() for update in updates)
         self.launch(
-            rowwise.norm, (rows,), pointers(out), residual, weight, float(eps), update, float(scale), pick, parts, width,
-            block, num_warps=min(16, block // 128),
+            rowwise.norm, (rows,), pointers(out), residual, weight, float(eps), updates, float(scale), pick, parts,
+            width, block, num_warps=min(16, block // 128),
         )  # fmt: skip
         return out
 
@@ -98,20 +101,29 @@ class GpuKernels(Kernels):
         for weight in weights:
             shape = (total, start, *describe(weight))
             if rows <= MATVEC_ROWS:
-                tile = tiles.matvec(weight, rows)
+                tile = self.tiles.matvec(weight, rows)
                 grid = (cdiv(weight.outputs, tile["TILE"]), min(rows, 1))
                 self.launch(matvec.matvec, grid, out, pointers(x), weight.data, *shape, rows, **tile)
+            elif next_power_of_2(rows) >= CUBLAS_ROWS and weight.type not in FLOAT_TYPES:
+                halves = self.empty(weight.outputs, weight.width, dtype=torch.float16)
+                grid = (cdiv(weight.width, 1024), cdiv(weight.outputs, 4))
+                self.launch(gemm.unpack_matrix, grid, halves, weight.data, *describe(weight), 4, 1024)
+                if not self.launch.only_compile:
+                    torch.mm(x.values, halves.T, out_dtype=torch.float32, out=out[:, start : start + weight.outputs])
             else:
-                tile = tiles.gemm(weight, rows)
+                tile = self.tiles.gemm(weight, rows)
                 grid = (cdiv(rows, tile["ROWS"]), cdiv(weight.outputs, tile["TILE"]))
                 self.launch(gemm.gemm, grid, out, x.values, weight.data, rows, *shape, **tile)
             start += weight.outputs
         return out
 
-    def activate(self, x: Tensor, activation: Activation) -> Activations:
-        rows, width, block = len(x), x.shape[1] // (1 + activation.gated), 512
-        out = self.activations(rows, width)
-        self.launch(rowwise.activate, (rows, cdiv(width, block)), pointers(out), x, activation.value, width, block)
+    def activate(self, x: Tensor, activation: Activation, gates: Tensor | None = None) -> Activations:
+        rows, parts, width = len(x), x.shape[1:-1].numel(), x.shape[-1] // (1 + activation.gated)
+        out, block = self.activations(rows, width), 128 if rows <= MATVEC_ROWS else 1024
+        self.launch(
+            rowwise.activate, (rows, cdiv(width, block)), pointers(out), x, gates, 0 if gates is None else gates.shape[1],
+            activation.value, parts, width, block,
+        )  # fmt: skip
         return out
 
     def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, batch: Batch) -> Activations:
@@ -123,33 +135,71 @@ class GpuKernels(Kernels):
         pairs, together = 0 if heads.frequencies is None else len(heads.frequencies), max(1, 512 // channels)
         self.launch(
             attention.rotate_and_store, (rows, cdiv(heads.queries + 2 * heads.keys, together)), queries, qkv,
-            heads.frequencies, *where, *cache, *shape, pairs, heads.adjacent_pairs, together,
+            heads.frequencies, heads.norms, float(heads.eps), *where, *cache, *shape, pairs, heads.adjacent_pairs,
+            heads.queries * heads.gated, together,
         )  # fmt: skip
 
-        short = rows if rows <= MATVEC_ROWS else batch.short_rows
-        splits, group = tiles.context_splits(heads.keys), max(16, next_power_of_2(heads.queries // heads.keys))
+        short, gates = rows if rows <= MATVEC_ROWS else batch.short_rows, qkv if heads.gated else None
+        splits, group = self.tiles.context_splits(heads.keys), max(16, next_power_of_2(heads.queries // heads.keys))
         partials = self.empty(short, splits, width), self.empty(short, splits, heads.queries)
         self.launch(
             attention.attend_rows, (short, heads.keys, splits), *partials, queries, heads.scale, *where, *cache, *shape,
-            splits, group, num_stages=2,
+            splits, group, **self.tiles.attend_rows(channels),
         )  # fmt: skip
         self.launch(
-            attention.merge_splits, (short, cdiv(width, 64)), pointers(out), *partials, *where, heads.queries,
-            heads.size, splits, 64,
+            attention.merge_splits, (short, cdiv(width, 64)), pointers(out), *partials, gates, *where, *shape[:3],
+            splits, 64,
         )  # fmt: skip
         if short < rows:
-            tile = tiles.attend_spans(channels)
+            tile = self.tiles.attend_spans(channels)
             grid = (heads.queries, cdiv(batch.longest, tile["ROWS"]), len(batch.spans) - batch.short_spans)
             self.launch(
-                attention.attend_spans, grid, out.values, queries, heads.scale, batch.spans, batch.short_spans, *where,
-                *cache, *shape, **tile,
+                attention.attend_spans, grid, out.values, queries, gates, heads.scale, batch.spans, batch.short_spans,
+                *where, *cache, *shape, **tile,
             )  # fmt: skip
         return out
 
-    def route(self, logits: Tensor, used: int, batch: Batch) -> tuple[Tensor, Tensor]:
-        rows, experts = logits.shape
+    def recur(self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch) -> Activations:
+        rows, spans, layout = len(x), len(batch.spans), recurrence.layout(layer)
+        few, where = rows <= MATVEC_ROWS, (batch.spans, batch.slots)
+        mixed = self.empty(rows, layer.channels, dtype=torch.float32 if few else torch.float16)
+        size, together = layer.key_size if layer.delta_rule else 128, 4 if few else 16
+        self.launch(
+            recurrence.convolve, (cdiv(layer.channels, size), cdiv(batch.longest, together), spans), mixed, x,
+            layer.taps, layer.tap_bias, history, *where, history.stride(0), layout, size, together,
+        )  # fmt: skip
+
+        read, keys = self.empty(rows, layer.width), max(16, next_power_of_2(layer.key_size))
+        inputs, state = (x, mixed, layer.step_bias, layer.rates, *where, layout), (layer.skip, memory, memory.stride(0))
+        short, tile = spans if few else batch.short_spans, self.tiles.step_rows(layer.value_size)
+        grid = (cdiv(layer.value_size, tile["VALUES"]), layer.heads, short)
+        self.launch(recurrence.step_rows, grid, read, *inputs, *state, keys, **tile)
+        if short < spans:
+            chunk, inverses = recurrence.CHUNK.value, None
+            if layer.delta_rule:
+                inverses = self.empty(rows, layer.heads, chunk, dtype=torch.float16)
+                grid = (layer.heads, cdiv(batch.longest, chunk), spans - short)
+                self.launch(recurrence.solve_chunks, grid, inverses, *inputs, short, keys)
+            tile = self.tiles.scan_chunks(layer.value_size)
+            grid = (cdiv(layer.value_size, tile["VALUES"]), layer.heads, spans - short)
+            self.launch(recurrence.scan_chunks, grid, read, *inputs, *state, inverses, short, keys, **tile)
+
+        size = layer.value_size if layer.delta_rule else layer.width // layer.groups
+        aligned, block = size % 32 == 0, max(32, next_power_of_2(size))  # or blocks of codes would straddle programs
+        out = self.activations(rows, layer.width) if aligned else Activations(self.empty(rows, layer.width))
+        self.launch(
+            recurrence.gate_and_norm, (rows, layer.width // size), pointers(out), read, x, layer.norm, float(layer.eps),
+            batch.slots, layout, size, block, num_warps=min(8, cdiv(block, 128)),
+        )  # fmt: skip
+        return out if aligned else self.activate(out.values, Activation.IDENTITY)
+
+    def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
+        (rows, stride), used = logits.shape, routing.used
         ids, weights = self.empty(rows, used, dtype=torch.int32), self.empty(rows, used)
-        self.launch(rowwise.route, (rows,), ids, weights, logits, batch.slots, experts, used, num_warps=1)
+        self.launch(
+            rowwise.route, (rows,), ids, weights, logits, routing.bias, float(routing.scale), batch.slots, stride,
+            routing.experts, used, routing.sigmoid, routing.normalised, num_warps=1,
+        )  # fmt: skip
         return ids, weights
 
     def experts(self, x: Activations, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
@@ -163,11 +213,11 @@ class GpuKernels(Kernels):
             (weights, down.data, *describe(down)),
         )
         if rows <= MATVEC_ROWS:
-            tile = tiles.expert_up(up, rows)
-            grid = (cdiv(up.outputs, tile["TILE"]), routes)
+            tile = self.tiles.expert_up(up, next_power_of_2(rows) * used)
+            grid = (routes, cdiv(up.outputs, tile["TILE"]))
             self.launch(matvec.expert_up, grid, pointers(inner), pointers(x), ids, *first, **tile)
-            tile = tiles.expert_down(down, rows)
-            grid = (cdiv(down.outputs, tile["TILE"]), routes)
+            tile = self.tiles.expert_down(down)
+            grid = (routes, cdiv(down.outputs, tile["TILE"]))
             self.launch(matvec.expert_down, grid, out, pointers(inner), ids, *second, **tile)
             return out
 
@@ -178,7 +228,7 @@ class GpuKernels(Kernels):
             (gemm.grouped_up, up, 1 + experts.activation.gated, inner.values, x.values, first),
             (gemm.grouped_down, down, 1, out, inner.values, (*second, used)),
         ):
-            tile = tiles.grouped(weight, rows, used, matrices)
+            tile = self.tiles.grouped(weight, next_power_of_2(rows) * used // count, matrices)
             grid = (cdiv(weight.outputs, tile["TILE"]), min(routes, routes // tile["ROWS"] + count + 1))
             self.launch(kernel, grid, target, source, *groups, routes, *args, count, **tile)
         return out

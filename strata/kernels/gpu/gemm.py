@@ -49,6 +49,20 @@ def gemm(
     tl.store(out + OUT_START + outputs[:, None] + (row.to(tl.int64) * OUT_STRIDE)[None, :], total, inside)
 
 
+@triton.jit
+def unpack_matrix(
+    out: tl.tensor, matrix: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr,
+    STRIDE: tl.constexpr, TILE: tl.constexpr, COUNT: tl.constexpr,
+) -> None:  # fmt: skip
+    start, outputs = tl.program_id(0) * COUNT, tl.program_id(1) * TILE + tl.arange(0, TILE)
+    columns = start + tl.arange(0, COUNT)
+    tile = load_tile(weight_rows(matrix, outputs, OUTPUTS, STRIDE), start, TYPE, WIDTH, COUNT)
+    await_inputs()
+    tl.store(
+        out + outputs[:, None].to(tl.int64) * WIDTH + columns, tile, (outputs < OUTPUTS)[:, None] & (columns < WIDTH)
+    )
+
+
 @triton.jit(do_not_specialize=["routes"])
 def group_routes(
     lists: tl.tensor, counts: tl.tensor, ids: tl.tensor, routes: int, USED: tl.constexpr, BLOCK: tl.constexpr

@@ -10,7 +10,9 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def await_inputs() -> None:
-    """From Hopper on, a kernel starts while the one before it runs. It may touch only weights until it calls this."""
+    """From Hopper on, a kernel starts while the one before it runs. Until it calls this, it must not write,
+    nor read what that kernel writes. All earlier kernels have finished, since each releases the next only here.
+    """
     if not INTERPRETED and cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()

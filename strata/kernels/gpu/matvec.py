@@ -16,6 +16,14 @@ def weight_rows(matrix: tl.tensor, outputs: tl.tensor, OUTPUTS: tl.constexpr, ST
 
 
 @triton.jit
+def prefetch_tile(
+    matrix: tl.tensor, start: tl.tensor, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    lines = tl.arange(0, triton.next_power_of_2(triton.cdiv(TILE * STRIDE, 128))) * 128
+    prefetch(matrix + tl.minimum(start * STRIDE + tl.minimum(lines, TILE * STRIDE - 1), OUTPUTS * STRIDE - 1))
+
+
+@triton.jit
 def add_unit(
     total: tl.tensor, weights: tl.tuple, x: tl.tuple, row: tl.tensor, unit: tl.tensor, TYPE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -84,8 +92,7 @@ def matvec(
 ) -> None:  # fmt: skip
     start = tl.program_id(0) * TILE
     if start < AHEAD_BYTES // STRIDE:  # while the kernel before this one runs
-        lines = tl.arange(0, triton.next_power_of_2(triton.cdiv(TILE * STRIDE, 128))) * 128
-        prefetch(matrix + tl.minimum(start * STRIDE + tl.minimum(lines, TILE * STRIDE - 1), OUTPUTS * STRIDE - 1))
+        prefetch_tile(matrix, start, OUTPUTS, STRIDE, TILE)
     await_inputs()
     results = dot_rows(matrix, start, x, 0, TYPE, WIDTH, OUTPUTS, STRIDE, ROWS, TILE, LANES, num_warps)
     outputs = start + tl.arange(0, TILE)
@@ -99,8 +106,11 @@ def expert_up(
     GATE_STRIDE: tl.constexpr, TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr,
     USED: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, num_warps: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One route's inner activations. TILE is a multiple of 32, so that a program can quantise its own."""
-    route, start = tl.program_id(1), tl.program_id(0) * TILE
+    """One route's inner activations. TILE is a multiple of 32, so that a program can quantise its own.
+
+    Routes are the grid's fast axis, so those that share an expert run together and meet in L2.
+    """
+    route, start = tl.program_id(0), tl.program_id(1) * TILE
     await_inputs()
     expert, row = tl.load(ids + route).to(tl.int64), route // USED
     if expert >= 0:
@@ -121,12 +131,13 @@ def expert_down(
     WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr,
     num_warps: tl.constexpr,
 ) -> None:  # fmt: skip
-    route, start = tl.program_id(1), tl.program_id(0) * TILE
-    outputs = start + tl.arange(0, TILE)
-    await_inputs()
-    expert, weight = tl.load(ids + route).to(tl.int64), tl.load(weights + route)
+    route, start = tl.program_id(0), tl.program_id(1) * TILE
+    outputs, expert, weight = start + tl.arange(0, TILE), tl.load(ids + route).to(tl.int64), tl.load(weights + route)
+    matrix = down + expert * OUTPUTS * STRIDE
     if expert >= 0:
-        matrix = down + expert * OUTPUTS * STRIDE
+        prefetch_tile(matrix, start, OUTPUTS, STRIDE, TILE)
+    await_inputs()
+    if expert >= 0:
         result = dot_rows(matrix, start, x, route, TYPE, WIDTH, OUTPUTS, STRIDE, 1, TILE, LANES, num_warps)[0]
         tl.store(out + route * OUTPUTS + outputs, result * weight, outputs < OUTPUTS)
     else:

@@ -36,9 +36,19 @@ def embed(
 
 
 @triton.jit
+def sum_parts(
+    x: tl.tensor, row: tl.tensor, columns: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros(columns.shape, tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(x + (row.to(tl.int64) * PARTS + part) * WIDTH + columns, inside, 0.0)
+    return total
+
+
+@triton.jit
 def norm(
-    out: tl.tuple, residual: tl.tensor, weight: tl.tensor, eps: float, update: tl.tensor, scale: float, pick: tl.tensor,
-    PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    out: tl.tuple, residual: tl.tensor, weight: tl.tensor, eps: float, updates: tl.tuple, scale: float,
+    pick: tl.tensor, PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -46,26 +56,27 @@ def norm(
     await_inputs()
     row = tl.program_id(0) if pick is None else tl.maximum(tl.load(pick + tl.program_id(0)), 0)
     x = tl.load(residual + row * WIDTH + columns, inside, 0.0)
-    if update is not None:
-        total = tl.zeros_like(x)
-        for part in tl.static_range(PARTS):
-            total += tl.load(update + (row.to(tl.int64) * PARTS + part) * WIDTH + columns, inside, 0.0)
-        x += scale * total
+    for index in tl.static_range(len(updates)):
+        x += scale * sum_parts(updates[index], row, columns, inside, PARTS[index], WIDTH)
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * factors
-    if update is not None and pick is None:  # after the sum, when every thread that holds a copy has read its own
+    if len(updates) > 0 and pick is None:  # after the sum, when every thread that holds a copy has read its own
         tl.store(residual + row * WIDTH + columns, x, inside)
     emit(out, tl.program_id(0), 0, normed, WIDTH)
 
 
 @triton.jit
-def activate(out: tl.tuple, x: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def activate(
+    out: tl.tuple, x: tl.tensor, gates: tl.tensor, GATES: tl.constexpr, ACTIVATION: tl.constexpr, PARTS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     row, start = tl.program_id(0), tl.program_id(1) * BLOCK
     columns = start + tl.arange(0, BLOCK)
     SKIP: tl.constexpr = WIDTH if ACTIVATION == SWIGLU else 0
-    at = x + row.to(tl.int64) * (SKIP + WIDTH) + columns
     await_inputs()
-    gate, up = tl.load(at, columns < WIDTH, 0.0), tl.load(at + SKIP, columns < WIDTH, 0.0)
-    emit(out, row, start, activated(gate, up, ACTIVATION), WIDTH)
+    up = sum_parts(x + SKIP, row, columns, columns < WIDTH, PARTS, SKIP + WIDTH)
+    gate = sum_parts(x, row, columns, columns < WIDTH, PARTS, SKIP + WIDTH) if SKIP else up
+    y = activated(gate, up, ACTIVATION)
+    emit(out, row, start, y if gates is None else y * tl.sigmoid(tl.load(gates + (row + 1) * GATES - 1)), WIDTH)
 
 
 @triton.jit
@@ -77,18 +88,25 @@ def ordered(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def route(
-    ids: tl.tensor, weights: tl.tensor, logits: tl.tensor, slots: tl.tensor, EXPERTS: tl.constexpr, USED: tl.constexpr
-) -> None:
+    ids: tl.tensor, weights: tl.tensor, logits: tl.tensor, bias: tl.tensor, scale: float, slots: tl.tensor,
+    STRIDE: tl.constexpr, EXPERTS: tl.constexpr, USED: tl.constexpr, SIGMOID: tl.constexpr, NORMALISED: tl.constexpr,
+) -> None:  # fmt: skip
     row, expert = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
-    LOWEST: tl.constexpr = -(2**31)
+    TAKEN: tl.constexpr = -(2**31)
     await_inputs()
-    scores = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, -float("inf"))
+    merits = tl.load(logits + row * STRIDE + expert, expert < EXPERTS, 0.0)
     padding = tl.load(slots + row) < 0
-    keys, rank = tl.where(expert < EXPERTS, ordered(scores), LOWEST), tl.full(expert.shape, USED, tl.int32)
-    for place in tl.static_range(USED):  # on integers, since a warp reduces those in one instruction
-        best = expert == tl.min(tl.where((keys == tl.max(keys)) & (rank == USED), expert, EXPERTS))
-        keys, rank = tl.where(best, LOWEST, keys), tl.where(best, place, rank)
-    chosen = rank < USED
-    shares = tl.where(chosen, tl.exp(scores - tl.max(scores)), 0.0)
-    tl.store(ids + row * USED + rank, tl.where(padding, -1, expert), chosen)
-    tl.store(weights + row * USED + rank, shares / tl.sum(shares), chosen)
+    if bias is not None:
+        merits = tl.sigmoid(merits) + tl.load(bias + expert, expert < EXPERTS, 0.0)
+    keys = tl.where(expert < EXPERTS, tl.maximum(ordered(merits), TAKEN + 1), TAKEN)
+    rank = tl.arange(0, triton.next_power_of_2(USED))
+    chosen = tl.zeros_like(rank)
+    for place in range(USED):  # on integers, since a warp reduces those in one instruction
+        best = tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS))
+        keys, chosen = tl.where(expert == best, TAKEN, keys), tl.where(rank == place, best, chosen)
+    scores = tl.load(logits + row * STRIDE + chosen, rank < USED, -float("inf"))
+    shares = tl.sigmoid(scores) if SIGMOID else tl.exp(scores - tl.max(scores))
+    if NORMALISED:
+        shares /= tl.sum(shares) + 1e-20
+    tl.store(ids + row * USED + rank, tl.where(padding, -1, chosen), rank < USED)
+    tl.store(weights + row * USED + rank, shares * scale, rank < USED)

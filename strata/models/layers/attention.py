@@ -29,12 +29,14 @@ class Attention(Layer):
         load.require(heads.queries % heads.keys == 0, f"{heads.keys} KV heads do not divide {heads.queries} heads")
         load.require(heads.size <= MAX_HEAD_SIZE, f"heads of {heads.size} are over the limit of {MAX_HEAD_SIZE}")
         self.kernels, self.heads = load.kernels, heads
-        counts = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
-        self.qkv = load.matrix(width, {f"{prefix}attn_{name}.weight": n * heads.size for name, n in counts.items()})
+        counts = {"q": heads.queries * (1 + heads.gated), "k": heads.keys, "v": heads.keys}
+        outputs = {f"{prefix}attn_{name}.weight": count * heads.size for name, count in counts.items()}
+        load.split(f"{prefix}attn_qkv.weight", outputs)
+        self.qkv = load.matrix(width, outputs)
         self.output = load.matrix(heads.queries * heads.size, {f"{prefix}attn_output.weight": width})
         self.cache = Paged(2 * heads.keys * heads.size, torch.float16)
         self.states = (self.cache,)
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
         mixed = self.kernels.attend(self.kernels.linear(x, self.qkv), self.heads, self.cache.tensor, batch)
-        return self.kernels.linear(mixed, self.output)
+        return (self.kernels.linear(mixed, self.output),)

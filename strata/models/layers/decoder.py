@@ -14,7 +14,7 @@ class Layer(ABC):
     states: tuple[State, ...] = ()
 
     @abstractmethod
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
         """What to add to the residual."""
 
 
@@ -41,9 +41,9 @@ class Decoder:
     def __call__(self, batch: Batch) -> Tensor:
         """The logits of `batch.outputs`."""
         kernels, scale = self.kernels, self.scales.residual
-        residual, update = kernels.embed(self.embedding[0], batch.tokens, self.scales.embedding), None
+        residual = kernels.embed(self.embedding[0], batch.tokens, self.scales.embedding)
+        updates: tuple[Tensor, ...] = ()
         for norm, layer in self.layers:
-            update = layer(kernels.norm(residual, norm, self.eps, update, scale), batch)
-        return kernels.linear(
-            kernels.norm(residual, self.final_norm, self.eps, update, scale, batch.outputs), self.head
-        )
+            updates = layer(kernels.norm(residual, norm, self.eps, updates, scale), batch)
+        last = kernels.norm(residual, self.final_norm, self.eps, updates, scale, batch.outputs)
+        return kernels.linear(last, self.head)

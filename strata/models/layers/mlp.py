@@ -15,6 +15,6 @@ class Mlp(Layer):
         self.first = load.matrix(width, dict.fromkeys((gate, up) if activation.gated else (up,), inner))
         self.down = load.matrix(inner, {down: width})
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        inner = self.kernels.activate(self.kernels.linear(x, self.first), self.activation)
-        return self.kernels.linear(inner, self.down)
+    def __call__(self, x: Activations, batch: Batch, gates: Tensor | None = None) -> tuple[Tensor, ...]:
+        inner = self.kernels.activate(self.kernels.linear(x, self.first), self.activation, gates)
+        return (self.kernels.linear(inner, self.down),)

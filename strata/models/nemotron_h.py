@@ -1,0 +1,86 @@
+"""`nemotron_h` and `nemotron_h_moe`: each layer is one of Mamba-2, attention without positions, experts or an MLP."""
+
+from torch import Tensor
+
+from strata.kernels.interface import Activation, Activations, Batch, Heads, Recurrence, Routing
+from strata.models.layers.attention import Attention
+from strata.models.layers.decoder import Decoder, Layer
+from strata.models.layers.mlp import Mlp
+from strata.models.layers.moe import load_experts
+from strata.models.layers.recurrent import Recurrent, load_taps
+from strata.models.loader import Count, Loader, Positive, Size
+
+
+def mamba(load: Loader, prefix: str, width: int, eps: float) -> Layer:
+    keys = ("inner_size", "state_size", "group_count", "time_step_rank")
+    inner, state, groups, heads = (load.config.get(f"ssm.{key}", Count) for key in keys)
+    load.require(inner % heads == 0, f"{heads} Mamba heads do not divide the inner size {inner}")
+    channels, bias = inner + 2 * groups * state, f"{prefix}ssm_conv1d.bias"
+    recurrence = Recurrence(
+        delta_rule=False,
+        heads=heads,
+        groups=groups,
+        key_size=state,
+        value_size=inner // heads,
+        taps=load_taps(load, prefix, channels),
+        tap_bias=load.floats(bias, channels) if load.has(bias) else None,
+        step_bias=load.floats(f"{prefix}ssm_dt.bias", heads),
+        rates=load.floats(f"{prefix}ssm_a", heads),
+        skip=load.floats(f"{prefix}ssm_d", heads),
+        norm=load.floats(f"{prefix}ssm_norm.weight", inner),
+        eps=eps,
+    )
+    return Recurrent(load, prefix, width, recurrence, {f"{prefix}ssm_in.weight": inner + channels + heads})
+
+
+class Moe(Layer):
+    """The routed experts may work in a narrower, latent space. The router and the shared expert never do."""
+
+    def __init__(self, load: Loader, prefix: str, width: int, used: int) -> None:
+        config, router = load.config, f"{prefix}ffn_gate_inp.weight"
+        count = load.stored(router, None, width).shape[0]  # `expert_count` is only the largest
+        load.require(config.get("expert_group_count", int, 1) <= 1, "routing by groups of experts is not supported")
+        self.kernels, self.router = load.kernels, load.matrix(width, {router: count})
+        self.routing = Routing(
+            count,
+            used,
+            sigmoid=True,
+            bias=load.floats(f"{prefix}exp_probs_b.bias", count),
+            normalised=config.get("expert_weights_norm", bool, False),
+            scale=config.get("expert_weights_scale", float, 0.0) or 1.0,
+        )
+        latent = config.get("moe_latent_size", Size, 0)
+        self.narrow = load.matrix(width, {f"{prefix}ffn_latent_down.weight": latent}) if latent else ()
+        self.widen = load.matrix(latent, {f"{prefix}ffn_latent_up.weight": width}) if latent else ()
+        self.experts = load_experts(load, prefix, self.routing, latent or width, Activation.RELU2)
+        self.shared = Mlp(load, prefix, width, Activation.RELU2, "_shexp")
+
+    def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
+        kernels = self.kernels
+        ids, weights = kernels.route(kernels.linear(x, self.router), self.routing, batch)
+        latent = kernels.activate(kernels.linear(x, self.narrow), Activation.IDENTITY) if self.narrow else x
+        routed = self.experts(latent, ids, weights)
+        if self.widen:
+            routed = kernels.linear(kernels.activate(routed, Activation.IDENTITY), self.widen)
+        return routed, *self.shared(x, batch)
+
+
+def nemotron_h(load: Loader) -> Decoder:
+    config, layers = load.config, []
+    width = config.get("embedding_length", Count)
+    eps = config.get("attention.layer_norm_rms_epsilon", Positive, None)
+    eps = eps or config.get("attention.layer_norm_epsilon", Positive)
+    for index in range(load.trunk_layers()):
+        prefix = f"blk.{index}."
+        layer: Layer
+        if load.per_layer("feed_forward_length", index) and load.has(f"{prefix}ffn_gate_inp.weight"):
+            layer = Moe(load, prefix, width, load.per_layer("expert_used_count", index))
+        elif load.per_layer("feed_forward_length", index):
+            layer = Mlp(load, prefix, width, Activation.RELU2)
+        elif keys := load.per_layer("attention.head_count_kv", index):
+            queries, size = load.per_layer("attention.head_count", index), config.get("attention.key_length", Count)
+            layer = Attention(load, prefix, width, Heads(queries, keys, size, size**-0.5, frequencies=None))
+        else:
+            layer = mamba(load, prefix, width, eps)
+        layers.append((f"{prefix}attn_norm.weight", layer))
+    return Decoder(load, layers, eps)
