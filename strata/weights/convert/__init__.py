@@ -11,14 +11,22 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from strata.errors import StrataError
-from strata.weights.convert.checkpoint import Checkpoint, Weight
-from strata.weights.convert.decoder import Decoder
+from strata.weights.convert.checkpoint import Checkpoint, Weight, read_settings
+from strata.weights.convert.family import Family, Positive, Size
 from strata.weights.convert.granitemoe import GraniteMoe
 from strata.weights.convert.llama import Llama
+from strata.weights.convert.nemotron_h import NemotronH
+from strata.weights.convert.qwen35 import Qwen35, Qwen35Moe
 from strata.weights.convert.vocabulary import add_vocabulary
 from strata.weights.stored import QuantType
 
-FAMILIES = {"llama": Llama, "granitemoe": GraniteMoe}  # by the `model_type` of config.json
+FAMILIES: dict[str, type[Family]] = {  # by the `model_type` of config.json
+    "llama": Llama,
+    "granitemoe": GraniteMoe,
+    **dict.fromkeys(("nemotron_h", "nemotron_h_puzzle", "nemotron_h_omni"), NemotronH),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), Qwen35),
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), Qwen35Moe),
+}
 FILE_TYPES = {
     "bf16": gguf.LlamaFileType.MOSTLY_BF16,
     "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
@@ -26,7 +34,8 @@ FILE_TYPES = {
     "f32": gguf.LlamaFileType.ALL_F32,
 }
 DEFAULT_TYPE = "q8_0"
-ALWAYS_F32 = ("ffn_gate_inp.weight",)  # a rounded router picks other experts
+# A rounded router picks other experts. The others are small, and no factors of a matrix product.
+ALWAYS_F32 = ("ffn_gate_inp.weight", "ssm_a", "ssm_d", "ssm_conv1d.weight", "ssm_norm.weight")
 CHUNK_VALUES = 1 << 20
 
 
@@ -45,6 +54,7 @@ def convert(folder: Path | str, out: Path | str, type: str = DEFAULT_TYPE, name:
         writer.add_file_type(FILE_TYPES[type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         family.describe(writer)
+        _add_sampling(writer, folder)
         add_vocabulary(writer, checkpoint, family.vocab_size)
         with TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as scratch:
             partial = Path(scratch, out.name)
@@ -67,10 +77,20 @@ def checked_type(type: str) -> str:
     return type.lower()
 
 
-def family_of(model_type: str) -> type[Decoder]:
+def family_of(model_type: str) -> type[Family]:
     if model_type not in FAMILIES:
         raise StrataError(f"the architecture {model_type!r} cannot be converted, only {', '.join(FAMILIES)}")
     return FAMILIES[model_type]
+
+
+def _add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
+    """The publisher's settings become the defaults of requests."""
+    settings = read_settings(folder / "generation_config.json", required=False)
+    for key, add in (("temperature", writer.add_sampling_temp), ("top_p", writer.add_sampling_top_p)):
+        if settings.get(key, float, 0):
+            add(settings.get(key, Positive))
+    if settings.get("top_k", int, 0) > 0:
+        writer.add_sampling_top_k(settings.get("top_k", Size))
 
 
 def _choose_types(weights: dict[str, Weight], wanted: QuantType) -> dict[str, QuantType]:
