@@ -1,5 +1,7 @@
 """What only the CPU back end has: its pool, its recordings and its memory."""
 
+import functools
+import itertools
 import mmap
 import threading
 import time
@@ -11,11 +13,12 @@ import torch
 
 from strata.errors import StrataError
 from strata.kernels.cpu import CpuKernels, instruction_sets
-from strata.kernels.interface import PAGE_TOKENS, Activation, Activations, ExpertWeights, Heads
+from strata.kernels.interface import PAGE_TOKENS, Activation, Activations, ExpertWeights, Heads, Routing
 from strata.kernels.reference import ReferenceKernels
 from strata.weights.stored import SUPPORTED_TYPES, StoredTensor
 from strata.weights.stored import QuantType as Q
 from tests.kernels.test_ops import assert_close, ints, make_batch
+from tests.kernels.test_recurrence import random_layer
 from tests.kernels.test_sampling import make_sequences
 from tests.kernels.weights import random_weight
 
@@ -51,9 +54,9 @@ class Layer:
         k = self.kernels
         residual = k.embed(*self.table, batch.tokens, 9.0)
         attended = k.attend(k.linear(k.norm(residual, self.ones, 1e-5), self.qkv), self.heads, self.pages, batch)
-        x = k.norm(residual, self.ones, 1e-5, attended.values)
-        update = k.experts(x, *k.route(k.linear(x, self.router), 3, batch), self.experts)
-        return k.linear(k.norm(residual, self.ones, 1e-5, update), self.table)
+        x = k.norm(residual, self.ones, 1e-5, (attended.values,))
+        update = k.experts(x, *k.route(k.linear(x, self.router), Routing(6, 3), batch), self.experts)
+        return k.linear(k.norm(residual, self.ones, 1e-5, (update,)), self.table)
 
 
 def test_a_row_does_not_depend_on_its_batch_or_on_the_threads(kernels):
@@ -94,6 +97,51 @@ def test_many_experts(kernels):
     assert_close(*(output.sum(1) for output in outputs), 3e-2)
 
 
+def recurrent_state(layer, slots):
+    return torch.zeros(slots, 3 * layer.channels), torch.zeros(slots, layer.width * layer.key_size)
+
+
+def recurrent_rows(layer, rows):
+    return torch.randn(rows, layer.width + layer.channels + layer.heads * (1 + layer.delta_rule))
+
+
+@pytest.mark.parametrize("delta_rule", [False, True])
+def test_a_recurrence_gives_the_same_bits_however_its_tokens_are_cut_and_batched(kernels, delta_rule):
+    layer = random_layer(delta_rule, 6, 2, 10, 75)
+    x, whole, cut = recurrent_rows(layer, 40), recurrent_state(layer, 1), recurrent_state(layer, 3)
+    expected = CpuKernels(1, kernels.isa).recur(x, layer, *whole, make_batch([(0, 0, 40)])).values
+    for start, end in itertools.pairwise([0, 1, 3, 4, 7, 39, 40]):
+        batch = make_batch([(0, 0, 2), (-1, 0, 1), (1, start, end - start)])
+        rows = torch.cat([recurrent_rows(layer, 3), x[start:end]])
+        replay = kernels.record(functools.partial(kernels.recur, rows, layer, *cut, batch))
+        assert torch.equal(replay().values[3:], expected[start:end])
+    for ours, theirs in zip(cut, whole, strict=True):
+        assert torch.equal(ours[1], theirs[0]) and not ours[2].any()
+
+
+def test_sizes_that_do_not_fit_are_refused(kernels):
+    layer, odd, batch = random_layer(True, 4, 2, 8, 8), random_layer(False, 3, 2, 8, 8), make_batch([(0, 0, 1)])
+    x, (history, memory) = recurrent_rows(layer, 1), recurrent_state(layer, 1)
+    with pytest.raises(StrataError, match="3 recurrent heads"):
+        kernels.recur(recurrent_rows(odd, 1), odd, *recurrent_state(odd, 1), batch)
+    with pytest.raises(ValueError, match="rows of 9"):
+        kernels.recur(x[:, :9], layer, history, memory, batch)
+    with pytest.raises(ValueError, match="room for 9"):
+        kernels.recur(x, layer, history, memory[:, :9], batch)
+    with pytest.raises(StrataError, match="4 outputs"):
+        kernels.route(torch.ones(1, 4), Routing(5, 2), batch)
+
+
+def test_gated_attention_over_a_context_in_segments(kernels):
+    heads = Heads(4, 2, 16, 0.5, None, norms=torch.rand(2, 16) + 0.5, eps=0.1, gated=True)
+    qkv, table, results = torch.randn(300, 12 * 16), torch.arange(5).int()[None], []
+    for each in (kernels, REFERENCE):
+        pages = torch.zeros(5, 4 * PAGE_TOKENS * 16).half()
+        each.attend(qkv[:298].clone(), heads, pages, make_batch([(0, 0, 298)], table))
+        results.append(each.attend(qkv[298:].clone(), heads, pages, make_batch([(0, 298, 2)], table)).values)
+    assert_close(*results, 4e-3)
+
+
 def test_no_rows(kernels):
     layer = Layer(kernels)
     batch = layer.batch([0])
@@ -108,7 +156,8 @@ def test_broken_logits_still_give_tokens_and_experts_that_exist(kernels, value):
     logits, batch = torch.randn(2, 100), make_batch([(0, 0, 1), (1, 0, 1)])
     logits[0], logits[1, ::3] = value, value
     drawn = kernels.sample(logits, batch, make_sequences([([1, 0.5, 0.1, 1, 0, 0], 5)] * 2, 100))
-    for chosen in (drawn, kernels.route(logits, 8, batch)[0]):
+    routings = Routing(100, 8), Routing(100, 8, True, torch.rand(100))
+    for chosen in (drawn, *(kernels.route(logits, routing, batch)[0] for routing in routings)):
         assert ((chosen >= 0) & (chosen < 100)).all()
 
 

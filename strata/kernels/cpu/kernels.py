@@ -10,6 +10,7 @@ import strata.kernels.cpu._native as native
 from strata.errors import StrataError
 from strata.kernels.cpu.memory import Arena, Buffers
 from strata.kernels.interface import (
+    CONVOLUTION_TAPS,
     PAGE_TOKENS,
     Activation,
     Activations,
@@ -17,13 +18,15 @@ from strata.kernels.interface import (
     ExpertWeights,
     Heads,
     Kernels,
+    Recurrence,
+    Routing,
     Sequences,
     T,
     Weight,
 )
 from strata.weights.stored import StoredTensor
 
-assert native.PAGE_TOKENS == PAGE_TOKENS
+assert native.PAGE_TOKENS == PAGE_TOKENS and native.CONVOLUTION_TAPS == CONVOLUTION_TAPS
 
 
 def instruction_sets() -> list[str]:
@@ -41,6 +44,16 @@ def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
 
 def _ints(*tensors: Tensor | None) -> list[int]:
     return [_address(tensor, torch.int32) for tensor in tensors]
+
+
+def _update(x: Tensor) -> native.Update:
+    return native.Update(_address(x), x.shape[1] if x.ndim == 3 else 1)
+
+
+def _states(states: Tensor, size: int) -> native.States:
+    if states.shape[1] != size:
+        raise ValueError(f"a slot has room for {states.shape[1]} values of a state of {size}")
+    return native.States(_address(states[0]), states.stride(0))
 
 
 def _batch(b: Batch) -> native.Batch:
@@ -118,13 +131,12 @@ class CpuKernels(Kernels):
         residual: Tensor,
         weight: Tensor,
         eps: float,
-        update: Tensor | None = None,
+        updates: tuple[Tensor, ...] = (),
         scale: float = 1.0,
         pick: Tensor | None = None,
     ) -> Activations:
         out = self._empty(len(residual if pick is None else pick), residual.shape[1])
-        parts = 0 if update is None else update.shape[1] if update.ndim == 3 else 1
-        inputs = _address(residual), _address(weight), eps, _address(update), parts, scale, *_ints(pick)
+        inputs = _address(residual), _address(weight), eps, [_update(each) for each in updates], scale, *_ints(pick)
         self._submit(native.norm(*inputs, *out.shape, out.data_ptr()))
         return Activations(out)
 
@@ -135,11 +147,12 @@ class CpuKernels(Kernels):
         self._submit(native.linear(_address(x.values), rows, matrices, out.data_ptr()))
         return out
 
-    def activate(self, x: Tensor, activation: Activation) -> Activations:
-        if activation is Activation.IDENTITY:
-            return Activations(x)
-        out = self._empty(len(x), x.shape[1] // (1 + activation.gated))
-        self._submit(native.activate(_address(x), *out.shape, int(activation), out.data_ptr()))
+    def activate(self, x: Tensor, activation: Activation, gates: Tensor | None = None) -> Activations:
+        if activation is Activation.IDENTITY and gates is None and (x.ndim == 2 or x.shape[1] == 1):
+            return Activations(x.flatten(1))
+        out = self._empty(len(x), x.shape[-1] // (1 + activation.gated))
+        gating = _address(gates), 0 if gates is None else gates.shape[1]
+        self._submit(native.activate(_update(x), *out.shape, int(activation), *gating, out.data_ptr()))
         return Activations(out)
 
     def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, batch: Batch) -> Activations:
@@ -147,17 +160,37 @@ class CpuKernels(Kernels):
             raise StrataError(f"attention heads of size {heads.size} are over the limit of {native.MAX_HEAD_SIZE}")
         out = self._empty(len(qkv), heads.queries * heads.size)
         turns = _address(heads.frequencies), 0 if heads.frequencies is None else len(heads.frequencies)
-        geometry = native.Heads(heads.queries, heads.keys, heads.size, heads.scale, *turns, heads.adjacent_pairs)
+        options = heads.adjacent_pairs, _address(heads.norms), heads.eps, heads.gated
+        geometry = native.Heads(heads.queries, heads.keys, heads.size, heads.scale, *turns, *options)
         cache = _address(pages[0], torch.float16), pages.stride(0)
         self._submit(native.attend(_address(qkv), geometry, *cache, _batch(batch), out.data_ptr()))
         return Activations(out)
 
-    def route(self, logits: Tensor, used: int, batch: Batch) -> tuple[Tensor, Tensor]:
-        rows, experts = logits.shape
+    def recur(self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch) -> Activations:
+        if layer.heads % layer.groups:
+            raise StrataError(f"{layer.heads} recurrent heads do not divide into {layer.groups} groups")
+        if x.shape[1] != (width := layer.width + layer.channels + layer.heads * (1 + layer.delta_rule)):
+            raise ValueError(f"a recurrence of width {width} cannot take rows of {x.shape[1]}")
+        out = self._empty(len(x), layer.width)
+        sizes = layer.heads, layer.groups, layer.key_size, layer.value_size
+        tensors = layer.taps, layer.tap_bias, layer.step_bias, layer.rates, layer.skip, layer.norm
+        recurrence = native.Recurrence(layer.delta_rule, *sizes, *map(_address, tensors), layer.eps)
+        states = (
+            _states(history, (CONVOLUTION_TAPS - 1) * layer.channels),
+            _states(memory, layer.width * layer.key_size),
+        )
+        self._submit(native.recur(_address(x), recurrence, *states, _batch(batch), out.data_ptr()))
+        return Activations(out)
+
+    def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
+        (rows, columns), experts, used = logits.shape, routing.experts, routing.used
+        if columns < experts:
+            raise StrataError(f"a router with {columns} outputs cannot choose among {experts} experts")
         if not 0 < used <= experts:
             raise StrataError(f"a token cannot use {used} of {experts} experts")
         ids, weights = self._empty(rows, used, dtype=np.int32), self._empty(rows, used)
-        self._submit(native.route(_address(logits), experts, used, _batch(batch), ids.data_ptr(), weights.data_ptr()))
+        rule = native.Routing(experts, used, routing.sigmoid, _address(routing.bias), routing.normalised, routing.scale)
+        self._submit(native.route(_address(logits), columns, rule, _batch(batch), ids.data_ptr(), weights.data_ptr()))
         return ids, weights
 
     def experts(self, x: Activations, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:

@@ -26,10 +26,6 @@ struct Task {
     int block, segment;
 };
 
-void scale(const float* x, int count, float factor, float* out) {
-    for (int i = 0; i < count; i++) out[i] = x[i] * factor;
-}
-
 // `turns` holds the cosine and the sine for each pair.
 void turn(float* x, const float* turns, const Heads& heads) {
     int step = heads.adjacent_pairs ? 2 : 1, gap = heads.adjacent_pairs ? 1 : heads.pairs;
@@ -49,14 +45,19 @@ struct Attention {
     float* out;
 
     int group = heads.queries / heads.keys, size = heads.size;
+    int first_key = heads.queries * (1 + heads.gated);  // among the heads of a row of `qkv`
     std::vector<Span> spans{};
     std::vector<Block> blocks{};
     std::vector<Task> tasks{};
     size_t partial_floats = 0;
     float *turns = nullptr, *partials = nullptr;
 
-    float* input(size_t row, int head) const { return qkv + (row * (heads.queries + 2 * heads.keys) + head) * size; }
+    float* input(size_t row, int head) const { return qkv + (row * (first_key + 2 * heads.keys) + head) * size; }
     float* turns_of(size_t row) const { return turns + row * 2 * heads.pairs; }
+
+    const float* query(const Block& block, int i) const {
+        return input((block.first + i) / group, (block.head * group + (block.first + i) % group) * (1 + heads.gated));
+    }
 
     float* output(const Block& block, int i) const {
         size_t query = block.first + i;
@@ -101,12 +102,18 @@ struct Attention {
 
     void store(Span span, int head) const {
         for (int row = span.first; row < span.first + span.count; row++) {
-            float* key = input(row, heads.queries + head);
+            float* key = input(row, first_key + head);
             int position = batch.positions[row];
+            if (heads.norms) isa.rms_norm(key, heads.norms + size, heads.eps, size, key);
             turn(key, turns_of(row), heads);
             uint16_t* target = page(row, position / PAGE_TOKENS, head);
             isa.store(key, key + heads.keys * size, size, position % PAGE_TOKENS, target);
         }
+    }
+
+    void finish(const Block& block, int i, const float* sums, float total) const {
+        scale(sums, size, 1 / total, output(block, i));
+        if (heads.gated) isa.scale_by_sigmoids(output(block, i), query(block, i) + size, size);
     }
 
     void attend(Task task) const {
@@ -116,9 +123,10 @@ struct Attention {
         std::fill_n(q.sums, q.count * q.stride, 0.f);
         for (int i = 0; i < q.count; i++) {
             int row = (block.first + i) / group;
-            const float* query = input(row, block.head * group + (block.first + i) % group);
-            scale(query, size, heads.scale, q.values + i * size);
-            turn(q.values + i * size, turns_of(row), heads);
+            float* values = q.values + i * size;
+            if (heads.norms) isa.rms_norm(query(block, i), heads.norms, heads.eps, size, values);
+            scale(heads.norms ? values : query(block, i), size, heads.scale, values);
+            turn(values, turns_of(row), heads);
             q.positions[i] = batch.positions[row], q.peak[i] = -FLT_MAX, q.total[i] = 0;
         }
         int row = block.first / group, first = task.segment * SEGMENT_PAGES;
@@ -129,7 +137,7 @@ struct Attention {
         for (int i = 0; i < q.count; i++) {
             const float* sums = q.sums + i * q.stride;
             if (block.segments == 1) {
-                scale(sums, size, 1 / q.total[i], output(block, i));
+                finish(block, i, sums, q.total[i]);
             } else {
                 float* rest = std::copy_n(sums, size, partial(block, i, task.segment));
                 rest[0] = q.peak[i], rest[1] = q.total[i];
@@ -148,7 +156,7 @@ struct Attention {
                 isa.add_scaled(result, part, share, size);
                 total += share * part[size + 1];
             }
-            scale(result, size, 1 / total, result);
+            finish(block, i, result, total);
         }
     }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -10,6 +11,11 @@
 #include "pool.h"
 
 inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+inline void scale(const float* x, int count, float factor, float* out) {
+    for (int i = 0; i < count; i++) out[i] = x[i] * factor;
+}
 
 // A matrix, or a stack of them.
 struct Matrix {
@@ -37,6 +43,37 @@ struct Heads {
     const float* frequencies;
     int pairs;
     bool adjacent_pairs;
+    const float* norms;
+    float eps;
+    bool gated;
+};
+
+struct Update {
+    const float* values;
+    int parts;
+};
+
+struct Routing {
+    int experts, used;
+    bool sigmoid;
+    const float* bias;
+    bool normalised;
+    float scale;
+};
+
+struct Recurrence {
+    bool delta_rule;
+    int heads, groups, key_size, value_size;
+    const float *taps, *tap_bias, *step_bias, *rates, *skip, *norm;
+    float eps;
+};
+
+// One kind of recurrent state, for every slot.
+struct States {
+    float* first;
+    size_t stride;
+
+    float* of(int slot) const { return first + slot * stride; }
 };
 
 struct Batch {
@@ -73,12 +110,13 @@ public:
 
     void feed(Batch, Sequences);
     void embed(Matrix table, const int32_t* tokens, int rows, float scale, float* out);
-    void norm(float* residual, const float* weight, float eps, const float* update, int parts, float scale,
+    void norm(float* residual, const float* weight, float eps, const std::vector<Update>&, float scale,
               const int32_t* pick, int rows, int width, float* out);
     void linear(const float* x, int rows, const std::vector<Matrix>&, float* out);
-    void activate(const float* x, int rows, int width, Activation, float* out);
+    void activate(Update x, int rows, int width, Activation, const float* gates, int gate_columns, float* out);
     void attend(float* qkv, Heads, uint16_t* pages, size_t page_stride, Batch, float* out);
-    void route(const float* logits, int count, int used, Batch, int32_t* ids, float* weights);
+    void recur(const float* x, Recurrence, States history, States memory, Batch, float* out);
+    void route(const float* logits, int columns, Routing, Batch, int32_t* ids, float* weights);
     void experts(const float* x, int rows, const int32_t* ids, const float* weights, int used, Experts, float* out);
     void sample(const float* logits, int vocab, Batch, Sequences, int32_t* drawn);
 
@@ -99,4 +137,5 @@ private:
     Pool pool;
     Scratch<uint8_t> prepared[2], inner;
     Scratch<float> floats;
+    Scratch<Step> steps;
 };

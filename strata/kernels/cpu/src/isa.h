@@ -10,6 +10,8 @@ constexpr int TILE_ROWS = 128;    // the most activation rows in one call of `mu
 constexpr int TILE_COLUMNS = 64;  // and the most outputs
 constexpr int TILE_QUERIES = 48;  // the most queries in one call of `attend`
 constexpr int MAX_HEAD_SIZE = 512;
+constexpr int CONVOLUTION_TAPS = 4;
+constexpr int SCAN_VALUES = 32;  // the most values in one call of `scan`
 
 enum class Activation { SWIGLU, RELU2, IDENTITY };
 
@@ -48,6 +50,31 @@ struct Queries {
     alignas(64) float sums[TILE_QUERIES * MAX_HEAD_SIZE];    // `stride` apart
 };
 
+// One token's causal convolution. Each pointer is to channel 0.
+struct Window {
+    const float* inputs[CONVOLUTION_TAPS];  // oldest first
+    const float *taps, *bias;
+    int channels;
+};
+
+// What one token does to one head's memory.
+struct Step {
+    float decay, strength;
+    float overlap;  // of key and query; for the delta rule
+};
+
+// Consecutive tokens, and some of one head's values.
+struct Scan {
+    bool delta_rule;
+    int tokens, key_size, count;
+    float skip;
+    float* memory;      // [key][value]
+    const Step* steps;  // [token]
+    const float* keys;  // each token's key, then its query
+    float* values;      // `stride` apart; the results replace them
+    size_t stride;
+};
+
 struct Settings {
     float temperature, top_p, min_p, repeat, presence, frequency;
 };
@@ -70,6 +97,12 @@ struct Isa {
     float (*mass)(const float* scores, int vocab, float floor, float peak);
     // The token with the highest score plus Gumbel noise, among `best` and the scores from `floor` up.
     int (*draw)(const float* scores, int vocab, float floor, int best, uint32_t seed, uint32_t position);
+
+    void (*scale_by_sigmoids)(float* x, const float* gates, int count);
+    float (*dot)(const float* a, const float* b, int count);
+    // The SiLU of `count` channels from `first`.
+    void (*convolve)(const Window&, int first, int count, float* out);
+    void (*scan)(const Scan&);
 };
 
 extern const Isa portable, avx2, avx512;

@@ -76,6 +76,7 @@ template <class T, class... Fields> void structure(nb::module_& module, const ch
 NB_MODULE(_native, m) {
     using Ints = int32_t*;
     m.attr("PAGE_TOKENS") = PAGE_TOKENS;
+    m.attr("CONVOLUTION_TAPS") = CONVOLUTION_TAPS;
     m.attr("MAX_HEAD_SIZE") = MAX_HEAD_SIZE;
     m.def("instruction_sets", [] {
         std::vector<std::string> names;
@@ -85,7 +86,12 @@ NB_MODULE(_native, m) {
 
     structure<Matrix, const Format*, const uint8_t*, int, int>(m, "Matrix");
     structure<Experts, std::optional<Matrix>, Matrix, Matrix, int, Activation>(m, "Experts");
-    structure<Heads, int, int, int, float, float*, int, bool>(m, "Heads");
+    structure<Heads, int, int, int, float, float*, int, bool, float*, float, bool>(m, "Heads");
+    structure<Update, float*, int>(m, "Update");
+    structure<Routing, int, int, bool, float*, bool, float>(m, "Routing");
+    structure<Recurrence, bool, int, int, int, int, float*, float*, float*, float*, float*, float*, float>(
+        m, "Recurrence");
+    structure<States, float*, size_t>(m, "States");
     structure<Batch, Ints, Ints, Ints, Ints, Ints, Ints, int, int, int, int>(m, "Batch");
     structure<Sequences, Ints, Ints, Ints, Ints, Ints, Ints, Settings*, Ints, float*, int>(m, "Sequences");
 
@@ -97,6 +103,7 @@ NB_MODULE(_native, m) {
     m.def("linear", operation(&Engine::linear));
     m.def("activate", operation(&Engine::activate));
     m.def("attend", operation(&Engine::attend));
+    m.def("recur", operation(&Engine::recur));
     m.def("route", operation(&Engine::route));
     m.def("experts", operation(&Engine::experts));
     m.def("sample", operation(&Engine::sample));

@@ -23,38 +23,56 @@ void Engine::embed(Matrix table, const int32_t* tokens, int rows, float scale, f
     });
 }
 
-void Engine::norm(float* residual, const float* weight, float eps, const float* update, int parts, float scale,
+void Engine::norm(float* residual, const float* weight, float eps, const std::vector<Update>& updates, float scale,
                   const int32_t* pick, int rows, int width, float* out) {
     for_rows(rows, width, [&](size_t index) {
         size_t row = pick ? std::max(pick[index], 0) : index;
         float *x = residual + row * width, *result = out + index * width;
         if (pick) std::copy_n(x, width, result), x = result;
-        for (int part = 0; part < parts; part++) isa.add_scaled(x, update + (row * parts + part) * width, scale, width);
+        for (auto [values, parts] : updates)
+            for (int part = 0; part < parts; part++)
+                isa.add_scaled(x, values + (row * parts + part) * width, scale, width);
         isa.rms_norm(x, weight, eps, width, result);
     });
 }
 
-void Engine::activate(const float* x, int rows, int width, Activation activation, float* out) {
-    int gate_width = activation == Activation::SWIGLU ? width : 0;
+void Engine::activate(Update x, int rows, int width, Activation activation, const float* gates, int gate_columns,
+                      float* out) {
+    const int gate_width = activation == Activation::SWIGLU ? width : 0, inputs = gate_width + width;
+    float* sums = floats.reserve(x.parts > 1 ? size_t(rows) * inputs : 0);
     for_rows(rows, width, [&](size_t row) {
-        const float* gate = x + row * (gate_width + width);
-        isa.activate(activation, gate, gate + gate_width, width, out + row * width);
+        const float* input = x.values + row * x.parts * inputs;
+        if (x.parts > 1) {
+            float* sum = sums + row * inputs;
+            std::copy_n(input, inputs, sum);
+            for (int part = 1; part < x.parts; part++) isa.add_scaled(sum, input + part * inputs, 1, inputs);
+            input = sum;
+        }
+        float* result = out + row * width;
+        isa.activate(activation, input, input + gate_width, width, result);
+        if (gates) scale(result, width, sigmoid(gates[(row + 1) * gate_columns - 1]), result);
     });
 }
 
-void Engine::route(const float* logits, int count, int used, Batch batch, int32_t* ids, float* weights) {
+void Engine::route(const float* logits, int columns, Routing routing, Batch batch, int32_t* ids, float* weights) {
+    const int count = routing.experts, used = routing.used;
+    float* biased = floats.reserve(routing.bias ? size_t(batch.rows) * count : 0);
     for_rows(batch.rows, count * used, [&](size_t row) {
-        const float* scores = logits + row * count;
+        const float *scores = logits + row * columns, *merits = routing.bias ? biased + row * count : scores;
+        for (int i = 0; routing.bias && i < count; i++) biased[row * count + i] = sigmoid(scores[i]) + routing.bias[i];
         int32_t* best = ids + row * used;
         for (int expert = 0; expert < count; expert++) {
             int place = std::min(expert, used);
-            for (; place > 0 && scores[expert] > scores[best[place - 1]]; place--)
+            for (; place > 0 && merits[expert] > merits[best[place - 1]]; place--)
                 if (place < used) best[place] = best[place - 1];
             if (place < used) best[place] = expert;
         }
-        float *shares = weights + row * used, total = 0;
-        for (int i = 0; i < used; i++) total += shares[i] = std::exp(scores[best[i]] - scores[best[0]]);
-        for (int i = 0; i < used; i++) shares[i] /= total;
+        float *shares = weights + row * used, total = 1e-20f;
+        for (int i = 0; i < used; i++) {
+            float score = scores[best[i]];
+            total += shares[i] = routing.sigmoid ? sigmoid(score) : std::exp(score - scores[best[0]]);
+        }
+        scale(shares, used, routing.scale / (routing.normalised || !routing.sigmoid ? total : 1), shares);
         if (batch.slots[row] < 0) std::fill_n(best, used, -1);
     });
 }

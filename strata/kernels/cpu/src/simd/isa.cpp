@@ -18,6 +18,7 @@ namespace {
 #include "multiply.h"
 #include "pages.h"
 #include "rows.h"
+#include "scans.h"
 
 constexpr Format formats[] = {
     format<F32>(),  format<F16>(),  format<BF16>(), format<Q8_0>(), format<Q4_0>(),   format<Q4_1>(),   format<Q5_0>(),
@@ -29,4 +30,5 @@ constexpr Format formats[] = {
 const Isa ISA = {
     formats, sizeof formats / sizeof *formats,
     add_scaled, rms_norm, activate, store_token, attend_page, score, mass, draw,
+    scale_by_sigmoids, dot, convolve, scan,
 };

@@ -30,6 +30,13 @@ void activate(Activation activation, const float* gate, const float* up, int cou
     });
 }
 
+void scale_by_sigmoids(float* x, const float* gates, int count) {
+    for_vectors(count, [&](int i, int n) INLINED {
+        F gate = load<F>(gates + i, n), small = exp(F(U(gate) | 0x80000000));
+        store(x + i, load<F>(x + i, n) * (gate < 0 ? small : splat(1)) / (1 + small), n);
+    });
+}
+
 int score(const float* logits, const float* bias, const int32_t* counts, const Settings& s, int vocab, float* out) {
     int best = 0;
     float peak = -INFINITY;
