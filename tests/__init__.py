@@ -2,6 +2,8 @@ import os
 
 import torch
 
+torch.set_num_threads(1)  # tensors here are tiny, and its idle threads spin
+
 # Triton reads this when it is first imported, which other libraries may do before our tests.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

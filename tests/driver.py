@@ -9,8 +9,9 @@ from strata.scheduler.scheduler import Scheduler
 from tests.backends import backend
 
 
-def start(path, name, context=2048, slots=4, cache_ram=64):
-    return Runner(RunnerOptions(str(path), context=context, slots=slots, cache_ram=cache_ram), backend(name))
+def start(path, kernels, context=2048, slots=4, cache_ram=64):
+    options = RunnerOptions(str(path), context=context, slots=slots, cache_ram=cache_ram)
+    return Runner(options, backend(kernels) if isinstance(kernels, str) else kernels)
 
 
 def read(runner, tokens, counts):

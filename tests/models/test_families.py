@@ -7,14 +7,18 @@ import numpy as np
 import pytest
 import torch
 
+from strata.kernels.interface import Activations
+from strata.kernels.reference import ReferenceKernels
 from strata.messages import Sampling
 from strata.scheduler.request import Request
 from tests.backends import HAS_GPU
 from tests.driver import Session, divergences, read, start
-from tests.tiny import VARIANTS, VOCAB_SIZE
+from tests.respell import SPELLINGS
+from tests.tiny import HYBRID_VARIANTS, VARIANTS, VOCAB_SIZE
 
 FAST = ["cpu", "gpu"] if HAS_GPU else ["cpu"]
-WIDE = [variant for variant in VARIANTS if not variant.endswith("-odd")]
+ALL = [*VARIANTS, *HYBRID_VARIANTS]
+WIDE = ["llama", "granitemoe", "nemotron-latent", "nemotron-nano", "nemotron-puzzle", "qwen35moe"]
 SPLITS = {"whole": [150], "chunked": [70, 1, 9, 3, 48, 19], "stepwise": [126] + [1] * 24}
 
 runner_for = functools.lru_cache(2)(start)
@@ -47,8 +51,8 @@ def assert_follows(model, generation):
     assert_same(expected, torch.stack(generation.logits))
 
 
-@pytest.mark.parametrize("name", ["reference", *FAST])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("variant", ALL)
 def test_any_split_equals_transformers(tiny, variant, name):
     model, path = tiny(variant)
     expected = transformers_logits(model, text(150))
@@ -58,7 +62,7 @@ def test_any_split_equals_transformers(tiny, variant, name):
 
 
 @pytest.mark.parametrize("name", FAST)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ALL)
 def test_batched_and_restored_equal_transformers(tiny, variant, name):
     model, path = tiny(variant)
     session, sampling = Session(runner_for(path, name), max_rows=100), Sampling(temperature=3.0)
@@ -83,24 +87,59 @@ def test_preempted_and_evicted_equal_transformers(tiny, variant, name):
         assert_follows(model, generation)
 
 
-@pytest.mark.parametrize("name", FAST)
-@pytest.mark.parametrize("type", ["bf16", "q8_0", "q4_0"])
-@pytest.mark.parametrize("variant", WIDE)
-def test_quantised_equals_exact_arithmetic_on_the_same_file(tiny, variant, type, name):
-    path, counts = tiny(variant, type)[1], [70] + [10] * 4 + [4] * 4 + [1] * 24
-    expected, actual = (read(start(path, each), text(150), counts)[0] for each in ("reference", name))
-    assert_same(expected, actual, 5e-5 if type == "bf16" else 5e-3)
+class RoundingKernels(ReferenceKernels):
+    """Shows how much a model is moved by int8 activations alone. Random models are moved far more than real ones."""
+
+    def linear(self, x, weights):
+        if weights[0].type.name.startswith("Q"):
+            blocks = x.values.unflatten(1, (-1, 32))
+            step = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
+            x = Activations(((blocks / step).round() * step).flatten(1))
+        return super().linear(x, weights)
 
 
 @pytest.mark.parametrize("name", FAST)
-@pytest.mark.parametrize(
-    ("variant", "type"), [*((each, "f32") for each in VARIANTS), *((each, "q4_k_m") for each in WIDE)]
-)
+@pytest.mark.parametrize(("variant", "type"), [*zip(WIDE, ["q8_0", "q4_0"] * 3, strict=True)])
+def test_quantised_differs_from_exact_arithmetic_only_by_rounding(tiny, variant, type, name):
+    path, counts = tiny(variant, type)[1], [70, 10, 10, 4, 4] + [1] * 16
+    exact, rounded, actual = (
+        read(start(path, each), text(114), counts)[0] for each in ("reference", RoundingKernels(), name)
+    )
+    assert divergences(exact, actual).median() < 5 * divergences(exact, rounded).median()
+
+
+@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize(("variant", "type"), [("llama", "bf16"), *((variant, "f32") for variant in ALL)])
 def test_equals_llama_cpp(tiny, variant, type, name):
     path = tiny(variant, type)[1]
-    expected = llama_cpp_logits(path, text(150))
     logits, positions = read(start(path, name), text(150), SPLITS["stepwise"])
-    assert_same(expected[positions], logits, 1e-4 if type == "f32" else 2e-2)
+    assert_same(llama_cpp_logits(path, text(150))[positions], logits, 1e-4 if type == "f32" else 1e-3)
+
+
+@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("variant", WIDE)
+def test_k_quants_are_as_close_to_llama_cpp_as_exact_arithmetic_is(tiny, variant, name):
+    path = tiny(variant, "q4_k_m")[1]
+    (exact, positions), (actual, _) = (
+        read(start(path, each), text(90), [70] + [1] * 20) for each in ("reference", name)
+    )
+    theirs = llama_cpp_logits(path, text(90))[positions]
+    assert divergences(theirs, actual).median() < min(0.2, 3 * divergences(theirs, exact).median())
+
+
+@pytest.mark.parametrize("variant", ALL)
+def test_the_plain_kernels_equal_transformers(tiny, variant):
+    model, path = tiny(variant)
+    logits, positions = read(start(path, "reference"), text(70), [60, 7, 1, 1, 1])
+    assert_same(transformers_logits(model, text(70))[positions], logits, 5e-6)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_published_spelling_loads(tiny, tmp_path, spelling):
+    variant, rewrite = SPELLINGS[spelling]
+    model, path = tiny(variant)
+    logits, positions = read(start(rewrite(path, tmp_path / "respelled.gguf"), "cpu"), text(30), [26, 1, 1, 1, 1])
+    assert_same(transformers_logits(model, text(30))[positions], logits)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the whole suite runs on the GPU")

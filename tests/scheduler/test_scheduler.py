@@ -140,3 +140,19 @@ def test_the_prefill_budget_follows_measured_costs():
         budget.observe(500, 0.002 + 500 * 1e-4)
     assert budget.prefill_rows(0) == 4096
     assert budget.prefill_rows(8) == pytest.approx(0.06 / 1e-4, rel=0.01)
+
+
+def test_checkpoints_lie_at_marks_at_intervals_and_at_both_ends(monkeypatch):
+    monkeypatch.setattr("strata.scheduler.sequence.CHECKPOINT_INTERVAL", 100)
+    simulation = Simulation(pages=200, **KINDS["recurrent"])
+    simulation.run(Request(text(250), 21, marks=(30, 33, 170)))
+    positions = sorted(each.position for each in simulation.scheduler.cache.checkpoints.values())
+    assert positions == [30, 100, 170, 200, 246, 270]
+
+
+def test_a_miss_is_logged_and_leaves_a_checkpoint_at_the_fork(caplog):
+    caplog.set_level("INFO")
+    simulation = Simulation(pages=200, **KINDS["recurrent"])
+    cached = [simulation.run(Request([*text(90), seed, *text(30)], 1, marks=(20,)))[0].cached for seed in range(3)]
+    assert cached == [0, 20, 90]
+    assert caplog.messages == ["a prompt diverges at token 90, and resumes from the checkpoint at 20"]
