@@ -16,7 +16,7 @@ from strata.runner.devices import open_device
 from strata.weights.reader import open_model
 
 VOCAB = 1024
-COUNTS = [600, 100, 30, 12, 12] + [4] * 10 + [1] * 40  # every path of each back end
+COUNTS = [400, 200, 30, 12, 12] + [4] * 10 + [1] * 40  # every path of each back end
 
 
 def cut(source: Path, target: Path, layers: int, experts: int) -> None:

@@ -23,8 +23,8 @@ def rotate_and_store(
     channel = tl.arange(0, CHANNELS)[None, :]
     inside, is_value = (head < QUERIES + 2 * KEYS) & (channel < SIZE), head >= QUERIES + KEYS
     source = qkv + (row * (QUERIES + GATES + 2 * KEYS) + head + tl.minimum(head, GATES)) * SIZE
-    await_inputs()
     position, slot = tl.load(positions + row), tl.load(slots + row)
+    await_inputs()
     raw = tl.load(source + channel, inside, 0.0)
     x = raw
     if norms is not None:
@@ -99,8 +99,8 @@ def attend_rows(
     GROUP: tl.constexpr = QUERIES // KEYS
     member, channel = tl.arange(0, HEADS), tl.arange(0, CHANNELS)[None, :]
     head, inside = kv_head * GROUP + member, (member < GROUP)[:, None] & (channel < SIZE)
-    await_inputs()
     position, slot = tl.load(positions + row), tl.load(slots + row)
+    await_inputs()
     q = tl.load(queries + (row * QUERIES + head[:, None]) * SIZE + channel, inside, 0.0)
     count, each = split_pages(position, slot, SPLITS)
     if split * each < count:
@@ -120,8 +120,8 @@ def merge_splits(
 ) -> None:  # fmt: skip
     row, start = tl.program_id(0), tl.program_id(1) * BLOCK
     split, columns = tl.arange(0, SPLITS)[:, None], (start + tl.arange(0, BLOCK))[None, :]
-    await_inputs()
     count, each = split_pages(tl.load(positions + row), tl.load(slots + row), SPLITS)
+    await_inputs()
     at, inside = (row * SPLITS + split) * QUERIES, (split * each < count) & (columns < QUERIES * SIZE)
     logs, values = (
         tl.load(log_masses + at + columns // SIZE, inside, -1e30),

@@ -95,6 +95,15 @@ class GpuKernels(Kernels):
         )  # fmt: skip
         return out
 
+    def shuffled(self, x: Activations, weight: Weight) -> Tensor:
+        if weight.type in FLOAT_TYPES:
+            return x.values
+        out = self.empty(len(x.values), gemm.shuffled_width(weight.type.name, weight.width), dtype=torch.float16)
+        self.launch(
+            gemm.shuffle, (len(out), cdiv(out.shape[1], 1024)), out, x.values, weight.type.name, weight.width, 1024
+        )
+        return out
+
     def linear(self, x: Activations, weights: tuple[Weight, ...]) -> Tensor:
         rows, total = len(x.values), sum(weight.outputs for weight in weights)
         out, start = self.empty(rows, total), 0
@@ -113,7 +122,7 @@ class GpuKernels(Kernels):
             else:
                 tile = self.tiles.gemm(weight, rows)
                 grid = (cdiv(rows, tile["ROWS"]), cdiv(weight.outputs, tile["TILE"]))
-                self.launch(gemm.gemm, grid, out, x.values, weight.data, rows, *shape, **tile)
+                self.launch(gemm.gemm, grid, out, self.shuffled(x, weight), weight.data, rows, *shape, **tile)
             start += weight.outputs
         return out
 
@@ -203,34 +212,33 @@ class GpuKernels(Kernels):
         return ids, weights
 
     def experts(self, x: Activations, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
-        (rows, used), routes, up, down = ids.shape, ids.numel(), experts.up, experts.down
-        inner, out = (
-            allocate(routes, up.outputs, rows <= MATVEC_ROWS, self.device),
-            self.empty(rows, used, down.outputs),
-        )
-        first, second = (
-            (*describe_first(experts), used, experts.activation.value),
-            (weights, down.data, *describe(down)),
-        )
+        (rows, used), routes, gate, up, down = ids.shape, ids.numel(), experts.gate, experts.up, experts.down
+        out = self.empty(rows, used, down.outputs)
+        first = (*describe_first(experts), used, experts.activation.value)
+        second = (weights, down.data, *describe(down))
         if rows <= MATVEC_ROWS:
+            inner = pointers(allocate(routes, up.outputs, True, self.device))
             tile = self.tiles.expert_up(up, next_power_of_2(rows) * used)
             grid = (routes, cdiv(up.outputs, tile["TILE"]))
-            self.launch(matvec.expert_up, grid, pointers(inner), pointers(x), ids, *first, **tile)
+            self.launch(matvec.expert_up, grid, inner, pointers(x), ids, *first, **tile)
             tile = self.tiles.expert_down(down)
-            grid = (routes, cdiv(down.outputs, tile["TILE"]))
-            self.launch(matvec.expert_down, grid, out, pointers(inner), ids, *second, **tile)
+            self.launch(
+                matvec.expert_down, (routes, cdiv(down.outputs, tile["TILE"])), out, inner, ids, *second, **tile
+            )
             return out
 
-        count = len(up.data)
+        count, places = len(up.data), gemm.shuffled_width(down.type.name, down.width)
         groups = self.empty(routes + count * rows, dtype=torch.int32), self.empty(count + 1, dtype=torch.int32)
         self.launch(gemm.group_routes, (count + 1,), *groups, ids, routes, used, 2048, num_warps=8)
-        for kernel, weight, matrices, target, source, args in (
-            (gemm.grouped_up, up, 1 + experts.activation.gated, inner.values, x.values, first),
-            (gemm.grouped_down, down, 1, out, inner.values, (*second, used)),
+        inputs = self.shuffled(x, up), self.shuffled(x, gate) if gate and gate.type != up.type else None
+        halves = self.empty(routes, places, dtype=torch.float16)
+        for kernel, weight, outputs, front, back in (
+            (gemm.grouped_up, up, places, (halves, *inputs, down.type.name), first),
+            (gemm.grouped_down, down, down.outputs, (out, halves), (*second, used)),
         ):
-            tile = self.tiles.grouped(weight, next_power_of_2(rows) * used // count, matrices)
-            grid = (cdiv(weight.outputs, tile["TILE"]), min(routes, routes // tile["ROWS"] + count + 1))
-            self.launch(kernel, grid, target, source, *groups, routes, *args, count, **tile)
+            tile = self.tiles.grouped(weight, next_power_of_2(rows) * used // count)
+            grid = (cdiv(outputs, tile["TILE"]), min(routes, routes // tile["ROWS"] + count + 1))
+            self.launch(kernel, grid, *front, *groups, routes, *back, count, **tile)
         return out
 
     def sample(self, logits: Tensor, batch: Batch, sequences: Sequences) -> Tensor:

@@ -166,6 +166,18 @@ def unpack(rows: tl.tensor, unit: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.const
 
 
 @triton.jit
+def load_units(
+    rows: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.constexpr, UNITS: tl.constexpr
+) -> tl.tensor:
+    """Quantised rows (R,) from column `start`, as float16 (UNITS, R, 16, 2 runs). Past the width, any finite value."""
+    unit = tl.minimum(start // 32 + tl.arange(0, UNITS), WIDTH // 32 - 1)[:, None]
+    low, high, scale, high_scale, shift, high_shift = unpack(rows[None, :], unit, TYPE, WIDTH)
+    low = scaled_halves(low, scale[:, :, None], shift[:, :, None])
+    high = scaled_halves(high, high_scale[:, :, None], high_shift[:, :, None])
+    return tl.reshape(tl.join(low, high), (UNITS, rows.shape[0], 16, 2))
+
+
+@triton.jit
 def load_tile(
     rows: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:
@@ -179,10 +191,6 @@ def load_tile(
     else:
         R: tl.constexpr = rows.shape[0]
         GAP: tl.constexpr = run_gap(TYPE)
-        unit = tl.minimum(start // 32 + tl.arange(0, COUNT // 32), WIDTH // 32 - 1)[:, None]
-        low, high, scale, high_scale, shift, high_shift = unpack(rows[None, :], unit, TYPE, WIDTH)
-        low = scaled_halves(low, tl.expand_dims(scale, -1), tl.expand_dims(shift, -1))
-        high = scaled_halves(high, tl.expand_dims(high_scale, -1), tl.expand_dims(high_shift, -1))
-        runs = tl.reshape(tl.join(low, high), (COUNT // 32 // GAP, GAP, R, 16, 2))
+        runs = tl.reshape(load_units(rows, start, TYPE, WIDTH, COUNT // 32), (COUNT // 32 // GAP, GAP, R, 16, 2))
         tile = tl.reshape(tl.permute(runs, (2, 0, 4, 1, 3)), (R, COUNT))
     return tile

@@ -1,36 +1,86 @@
-"""Matrix products of many rows, on tensor cores: each tile of weights is unpacked to float16 on its way there."""
+"""Matrix products of many rows, on tensor cores: each tile of weights is unpacked to float16 on its way there.
+
+A thread unpacks 32 weights of one row, but the tensor core expects it to hold pairs from all over the row. Moving the
+weights between threads costs several times the product. So they stay, and the inputs are shuffled to match, once.
+"""
 
 import triton
 import triton.language as tl
 
 from strata.kernels.gpu.activations import activated, saturate
-from strata.kernels.gpu.formats import load_tile
+from strata.kernels.gpu.formats import first_run, is_float, load_tile, load_units, run_gap
 from strata.kernels.gpu.intrinsics import await_inputs
 from strata.kernels.gpu.matvec import weight_rows
 
-DEPTH = tl.constexpr(128)  # every type's units come in order within this many columns
+DEPTH = tl.constexpr(128)  # every type's units stay within aligned runs of this many columns
+
+
+@triton.constexpr_function
+def shuffled_width(type: str, width: int) -> int:
+    return width if is_float(type) else width + -width % 128
 
 
 @triton.jit
-def load_inputs(inputs: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    columns = (start + tl.arange(0, DEPTH))[:, None]
-    return (
-        tl.load(inputs + columns)
-        if WIDTH // DEPTH * DEPTH == WIDTH
-        else tl.load(inputs + columns, columns < WIDTH, 0.0)
-    )
+def shuffled_columns(place: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """The column that belongs at each place of a shuffled row."""
+    if not is_float(TYPE):
+        run = first_run(place // 2 % 4, TYPE) + place // 64 % 2 * run_gap(TYPE)
+        place = place // DEPTH * DEPTH + run * 16 + place // 8 % 8 * 2 + place % 2
+    return place
+
+
+@triton.jit
+def shuffle(out: tl.tensor, x: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, place = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    columns = shuffled_columns(place, TYPE)
+    PLACES: tl.constexpr = shuffled_width(TYPE, WIDTH)
+    await_inputs()
+    tl.store(out + row * PLACES + place, tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0), place < PLACES)
+
+
+@triton.jit
+def loading_order(TILE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """A load gives each warp 8 rows from each half of a tile, and the tensor core wants it to hold 16 neighbours."""
+    row = tl.arange(0, TILE)
+    return row if is_float(TYPE) else row % (TILE // 2) // 8 * 16 + row // (TILE // 2) * 8 + row % 8
+
+
+@triton.jit
+def load_inputs(x: tl.tensor, row: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    PLACES: tl.constexpr = shuffled_width(TYPE, WIDTH)
+    place = (start + tl.arange(0, DEPTH))[:, None]
+    at = x + (row * PLACES)[None, :] + place
+    return tl.load(at, place < PLACES, 0.0) if is_float(TYPE) else tl.load(at)
 
 
 @triton.jit
 def accumulate(
     total: tl.tensor, rows: tl.tensor, x: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    tile = load_tile(rows, start, TYPE, WIDTH, DEPTH)
-    if TYPE == "F32":  # routers: the part that float16 drops gets a product of its own
-        rounded = tile.to(tl.float16)
-        total = tl.dot((tile - rounded.to(tl.float32)).to(tl.float16), x, total)
-        tile = rounded
-    return tl.dot(tile.to(tl.float16), x, total)
+    """`rows` are in loading order."""
+    TILE: tl.constexpr = rows.shape[0]
+    if is_float(TYPE):
+        exact = load_tile(rows, start, TYPE, WIDTH, DEPTH)
+        tile = exact.to(tl.float16)
+        if TYPE == "F32":  # routers: the part that float16 drops gets a product of its own
+            total = tl.dot((exact - tile.to(tl.float32)).to(tl.float16), x, total)
+    else:
+        units = tl.reshape(load_units(rows, start, TYPE, WIDTH, 4), (4, 2, TILE // 16, 8, 8, 2, 2))
+        tile = tl.reshape(tl.permute(units, (2, 1, 3, 6, 4, 0, 5)), (TILE, DEPTH))
+    return tl.dot(tile, x, total)
+
+
+@triton.jit
+def product(
+    matrix: tl.tensor, x: tl.tensor, row: tl.tensor, first: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """(TILE outputs from `first`, rows)."""
+    rows = weight_rows(matrix, first + loading_order(TILE, TYPE), OUTPUTS, STRIDE)
+    total = tl.zeros((TILE, row.shape[0]), tl.float32)
+    for start in range(0, WIDTH, DEPTH):
+        total = accumulate(total, rows, load_inputs(x, row, start, TYPE, WIDTH), start, TYPE, WIDTH)
+    return total
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -39,14 +89,11 @@ def gemm(
     TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    rows, inputs = weight_rows(matrix, outputs, OUTPUTS, STRIDE), x + (tl.minimum(row, count - 1) * WIDTH)[None, :]
+    row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * TILE
     await_inputs()
-    total = tl.zeros((TILE, ROWS), tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        total = accumulate(total, rows, load_inputs(inputs, start, WIDTH), start, TYPE, WIDTH)
-    inside = (outputs < OUTPUTS)[:, None] & (row < count)[None, :]
-    tl.store(out + OUT_START + outputs[:, None] + (row.to(tl.int64) * OUT_STRIDE)[None, :], total, inside)
+    total = product(matrix, x, tl.minimum(row, count - 1), first, TYPE, WIDTH, OUTPUTS, STRIDE, TILE)
+    outputs = (first + tl.arange(0, TILE))[:, None]
+    tl.store(out + OUT_START + outputs + row.to(tl.int64) * OUT_STRIDE, total, (outputs < OUTPUTS) & (row < count))
 
 
 @triton.jit
@@ -102,26 +149,33 @@ def find_tile(
 
 @triton.jit(do_not_specialize=["routes"])
 def grouped_up(
-    out: tl.tensor, x: tl.tensor, lists: tl.tensor, counts: tl.tensor, routes: int, gate: tl.tensor, up: tl.tensor,
-    GATE_TYPE: tl.constexpr, GATE_STRIDE: tl.constexpr, TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr,
-    STRIDE: tl.constexpr, USED: tl.constexpr, ACTIVATION: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr,
-    TILE: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, gate_x: tl.tensor, DOWN_TYPE: tl.constexpr, lists: tl.tensor, counts: tl.tensor,
+    routes: int, gate: tl.tensor, up: tl.tensor, GATE_TYPE: tl.constexpr, GATE_STRIDE: tl.constexpr, TYPE: tl.constexpr,
+    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, USED: tl.constexpr, ACTIVATION: tl.constexpr,
+    EXPERTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Its outputs come out shuffled for the down projection. `gate_x` is None if the gate can read `x`."""
+    PLACES: tl.constexpr = shuffled_width(DOWN_TYPE, OUTPUTS)
     await_inputs()
     expert, route, real = find_tile(lists, counts, routes, USED, EXPERTS, ROWS)
     if (expert >= 0) & (expert < EXPERTS):
-        outputs, inputs = tl.program_id(0) * TILE + tl.arange(0, TILE), x + (route // USED * WIDTH)[None, :]
+        first, row = tl.program_id(0) * TILE, route // USED
+        outputs = shuffled_columns(first + loading_order(TILE, TYPE), DOWN_TYPE)
         up_rows = weight_rows(up + expert * OUTPUTS * STRIDE, outputs, OUTPUTS, STRIDE)
         if gate is not None:
+            outputs = shuffled_columns(first + loading_order(TILE, GATE_TYPE), DOWN_TYPE)
             gate_rows = weight_rows(gate + expert * OUTPUTS * GATE_STRIDE, outputs, OUTPUTS, GATE_STRIDE)
         gates, ups = tl.zeros((TILE, ROWS), tl.float32), tl.zeros((TILE, ROWS), tl.float32)
         for start in range(0, WIDTH, DEPTH):
-            tile = load_inputs(inputs, start, WIDTH)
-            ups = accumulate(ups, up_rows, tile, start, TYPE, WIDTH)
+            inputs = load_inputs(x, row, start, TYPE, WIDTH)
+            ups = accumulate(ups, up_rows, inputs, start, TYPE, WIDTH)
             if gate is not None:
-                gates = accumulate(gates, gate_rows, tile, start, GATE_TYPE, WIDTH)
-        at = out + outputs[:, None] + (route.to(tl.int64) * OUTPUTS)[None, :]
-        tl.store(at, saturate(activated(gates, ups, ACTIVATION)), (outputs < OUTPUTS)[:, None] & real[None, :])
+                if gate_x is not None:
+                    inputs = load_inputs(gate_x, row, start, GATE_TYPE, WIDTH)
+                gates = accumulate(gates, gate_rows, inputs, start, GATE_TYPE, WIDTH)
+        place = (first + tl.arange(0, TILE))[:, None]
+        inner = tl.where(shuffled_columns(place, DOWN_TYPE) < OUTPUTS, activated(gates, ups, ACTIVATION), 0.0)
+        tl.store(out + place + route.to(tl.int64) * PLACES, saturate(inner), (place < PLACES) & real)
 
 
 @triton.jit(do_not_specialize=["routes"])
@@ -132,17 +186,11 @@ def grouped_down(
 ) -> None:  # fmt: skip
     await_inputs()
     expert, route, real = find_tile(lists, counts, routes, USED, EXPERTS, ROWS)
-    outputs = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    at = out + outputs[:, None] + (route.to(tl.int64) * OUTPUTS)[None, :]
-    inside = (outputs < OUTPUTS)[:, None] & real[None, :]
+    first = tl.program_id(0) * TILE
+    outputs = (first + tl.arange(0, TILE))[:, None]
+    at, inside = out + outputs + route.to(tl.int64) * OUTPUTS, (outputs < OUTPUTS) & real
     if expert < 0:
         tl.store(at, 0.0, inside)
     elif expert < EXPERTS:
-        rows, inputs = (
-            weight_rows(down + expert * OUTPUTS * STRIDE, outputs, OUTPUTS, STRIDE),
-            x + (route * WIDTH)[None, :],
-        )
-        total = tl.zeros((TILE, ROWS), tl.float32)
-        for start in range(0, WIDTH, DEPTH):
-            total = accumulate(total, rows, load_inputs(inputs, start, WIDTH), start, TYPE, WIDTH)
-        tl.store(at, total * tl.load(weights + route)[None, :], inside)
+        total = product(down + expert * OUTPUTS * STRIDE, x, route, first, TYPE, WIDTH, OUTPUTS, STRIDE, TILE)
+        tl.store(at, total * tl.load(weights + route), inside)

@@ -65,8 +65,8 @@ def convolve(
     member, start = tl.arange(0, triton.next_power_of_2(SIZE))[None, :], tl.program_id(1) * ROWS
     channel, offset = tl.program_id(0) * SIZE + member, (start + tl.arange(0, ROWS))[:, None]
     real = (member < SIZE) & (channel < L.channels)
-    await_inputs()
     first, count, slot = open_span(spans, slots, tl.program_id(2))
+    await_inputs()
     if start < count:
         rows, past = x + first * L.row + L.width + channel, history + slot * SLOT_STRIDE + channel
         inside = real & (offset < count)

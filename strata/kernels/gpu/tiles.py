@@ -33,7 +33,7 @@ class Tiles:
     def matvec(self, weight: Weight, rows: int) -> Tile:
         """A team's outputs share its loads of x, but small matrices need every thread they can get."""
         if weight.type in FLOAT_TYPES:
-            return teams(128, 4, 1 if weight.outputs <= 1024 else 2)
+            return teams(128, 4, 1 if weight.outputs * rows <= 1024 else 4)
         each = 1 if rows <= 2 or weight.outputs < 1024 else 2 if rows <= 4 or weight.outputs <= 4096 else 4
         return teams(32 if weight.width > 512 else 16, 4, each)
 
@@ -47,18 +47,20 @@ class Tiles:
 
     def gemm(self, weight: Weight, rows: int) -> Tile:
         rows = next_power_of_2(rows)
-        if rows <= 64 or weight.type in FLOAT_TYPES:
-            return blocks(16 if rows <= 64 else 64, 32, 2 if rows <= 64 else 4, 4 if rows <= 64 and self.roomy else 2)
-        if rows * weight.outputs < 2**21 or not self.roomy:
-            return blocks(64, 64, 4, 3 if self.roomy else 2)
-        return blocks(128, 128, 8, 3)
+        if weight.type in FLOAT_TYPES:
+            return blocks(16, 32, 2, 2) if rows <= 64 else blocks(64, 32, 4, 2)
+        return self.quantised(16 if rows <= 32 else 32 if rows <= 64 else 64 if weight.outputs < 8192 else 128)
 
-    def grouped(self, weight: Weight, rows_each: int, matrices: int) -> Tile:
-        if rows_each <= 16 or weight.type in FLOAT_TYPES:
-            return blocks(16, 32, 2, 2 if weight.type in FLOAT_TYPES or not self.roomy else 3)
-        if rows_each <= 64 or not self.roomy:
-            return blocks(64, 64, 4, 3 if self.roomy else 2)
-        return blocks(256, 128, 8, 2) if rows_each > 128 and matrices == 1 else blocks(128, 128, 8, 3)
+    def grouped(self, weight: Weight, rows_each: int) -> Tile:
+        if weight.type in FLOAT_TYPES:
+            return blocks(16, 32, 2, 2)
+        return self.quantised(16 if rows_each <= 8 else 32 if rows_each <= 24 else 64 if rows_each <= 64 else 128)
+
+    def quantised(self, rows: int) -> Tile:
+        """With 16 outputs to a warp, unpacked weights are already where the tensor core wants them."""
+        if not self.roomy:
+            return blocks(min(rows, 64), 64, 4, 2)
+        return blocks(rows, 128, 8, 3) if rows >= 128 else blocks(rows, 64, 4, 4 if rows <= 32 else 3)
 
     def attend_rows(self, channels: int) -> Tile:
         return {"num_stages": 2 if self.roomy or channels <= 128 else 1}
