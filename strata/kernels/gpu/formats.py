@@ -5,6 +5,7 @@ blocks of 18, 34 or 210 bytes would rule out 16-byte loads. Kernels read a row i
 """
 
 import warnings
+from typing import NamedTuple
 
 import torch
 import triton
@@ -34,12 +35,39 @@ FIELDS = {
 }
 
 
+class CopyLayout(NamedTuple):
+    """What a kernel needs to do as `upload` does, to a stack of matrices. Sizes count 16-bit words."""
+
+    stack_stride: tl.constexpr
+    matrix: tl.constexpr
+    row: tl.constexpr
+    padded_row: tl.constexpr
+    block: tl.constexpr
+    fields: tuple  # each one's start in a block, its size, and its start in a row on the GPU
+
+
+def copy_layout(type: QuantType, source: Tensor) -> CopyLayout:
+    def words(*sizes: int) -> tuple:
+        return tuple(tl.constexpr(size // 2) for size in sizes)
+
+    block, (_, outputs, row) = max(end for _, end in FIELDS[type]), source.shape
+    fields, plane = [], 0
+    for start, end in FIELDS[type]:
+        fields.append(words(start, end - start, plane))
+        plane += (end - start) * (row // block)
+    return CopyLayout._make((*words(source.stride(0), outputs * row, row, padded(row), block), tuple(fields)))
+
+
+def padded(row_bytes: int) -> int:
+    return row_bytes + -row_bytes % 16
+
+
 def upload(stored: StoredTensor, device: torch.device) -> Tensor:
-    """From the file's layout to the GPU's, in pieces, so that little spare memory is needed. Pads rows to 16 bytes."""
+    """From the file's layout to the GPU's, in pieces, so that little spare memory is needed."""
     with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
         rows = torch.from_numpy(stored.data).flatten(0, -2)
     fields, size = FIELDS[stored.type], rows.shape[1]
-    out = torch.zeros(len(rows), size + -size % 16, dtype=torch.uint8, device=device)
+    out = torch.zeros(len(rows), padded(size), dtype=torch.uint8, device=device)
     step = max(1, PIECE_BYTES // size)
     for piece, target in zip(rows.split(step), out.split(step), strict=True):
         # Torch fills pinned memory on all its threads, which is several times faster than the driver's own staging.

@@ -19,6 +19,13 @@ def await_inputs() -> None:
 
 
 @triton.jit
+def system_fence() -> None:
+    """The host sees what this thread wrote before, ahead of what it writes after."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("fence.acq_rel.sys; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     if not INTERPRETED:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)

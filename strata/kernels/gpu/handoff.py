@@ -1,0 +1,121 @@
+"""The GPU's side of the hand-off to the CPU: it writes to pinned memory, waits on it, and copies experts out of it."""
+
+import triton
+import triton.language as tl
+
+from strata.kernels.gpu.intrinsics import await_inputs, system_fence
+
+NOWHERE = tl.constexpr(-1)
+
+
+@triton.jit
+def copy_row(target: tl.tensor, source: tl.tensor, WIDTH: tl.constexpr) -> None:
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+    at = tl.program_id(0) * WIDTH + columns
+    tl.store(target + at, tl.load(source + at, columns < WIDTH), columns < WIDTH)
+
+
+@triton.jit
+def send(targets: tl.tuple, sources: tl.tuple, WIDTHS: tl.constexpr) -> None:
+    await_inputs()
+    for index in tl.static_range(len(sources)):
+        copy_row(targets[index], sources[index], WIDTHS[index])
+
+
+@triton.jit
+def wait(flag: tl.tensor, number: tl.tensor, line: tl.tuple, patience: tl.tensor) -> tl.tensor:
+    """Whether the flag took the number within `patience` looks. After one failure, nothing waits again."""
+    _, broken, alarm = line
+    looks = tl.where(tl.load(broken, volatile=True) == 0, 0, patience)
+    while (tl.load(flag, volatile=True) != number) & (looks < patience):
+        looks += 1
+    if looks == patience:
+        tl.store(broken, 1)
+        tl.store(alarm, 1)
+    return looks < patience
+
+
+@triton.jit
+def list_uploads(uploads: tl.tensor, entries: tl.tensor, UPLOAD: tl.constexpr) -> None:
+    """Their count, then pairs of expert and slot."""
+    wanted = entries >= UPLOAD
+    at = uploads + 2 * tl.cumsum(wanted.to(tl.int32), 0)
+    tl.store(uploads, tl.sum(wanted.to(tl.int32)))
+    tl.store(at - 1, tl.arange(0, entries.shape[0]), wanted)
+    tl.store(at, entries - UPLOAD, wanted)
+
+
+@triton.jit(do_not_specialize=["kind", "layer", "first", "second", "experts", "next_experts", "patience"])
+def ask(
+    slots: tl.tensor, uploads: tl.tensor, early_uploads: tl.tensor, mailbox: tl.tuple, line: tl.tuple, kind: int,
+    layer: int, first: int, second: int, experts: int, next_experts: int, patience: int, UPLOAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rings, waits for the plan and takes it in. One warp, so that one fence orders all that it wrote."""
+    asked, request, planned, their_slots, their_early = mailbox
+    expert = tl.arange(0, BLOCK)
+    await_inputs()
+    number = tl.load(line[0]) + 1
+    tl.store(line[0], number)
+    tl.store(request, kind)
+    tl.store(request + 1, layer)
+    tl.store(request + 2, first)
+    tl.store(request + 3, second)
+    system_fence()
+    tl.store(asked, number, cache_modifier=".wt")
+    answered = wait(planned, number, line, patience)
+    entries = tl.load(their_slots + expert, answered, NOWHERE, volatile=True)
+    early = tl.load(their_early + expert, answered, NOWHERE, volatile=True)
+    tl.store(slots + expert, tl.where(entries >= UPLOAD, entries - UPLOAD, entries))
+    list_uploads(uploads, tl.where(expert < experts, entries, NOWHERE), UPLOAD)
+    list_uploads(early_uploads, tl.where(expert < next_experts, early, NOWHERE), UPLOAD)
+
+
+@triton.jit(do_not_specialize=["rows", "patience"])
+def collect(
+    parts: tl.tensor, theirs: tl.tensor, done: tl.tensor, line: tl.tuple, rows: int, patience: int,
+    PARTS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Waits for the CPU's sum, and adds it to each row's first part."""
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+    await_inputs()
+    if wait(done, tl.load(line[0]), line, patience):
+        for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+            at, inside = parts + row * PARTS * WIDTH + columns, columns < WIDTH
+            added = tl.load(theirs + row * WIDTH + columns, inside, 0.0, volatile=True)
+            tl.store(at, tl.load(at, inside, 0.0) + added, inside)
+
+
+@triton.jit
+def arranged(index: tl.tensor, L: tl.tuple) -> tl.tensor:
+    """From a place in a matrix as the file has it to its place on the GPU."""
+    row, column = index // L.row, index % L.row
+    block, offset = column // L.block, column % L.block
+    place = tl.zeros_like(index)
+    for field in tl.static_range(len(L.fields)):
+        within = offset - L.fields[field][0]
+        inside = (within >= 0) & (within < L.fields[field][1])
+        place = tl.where(inside, L.fields[field][2] + block * L.fields[field][1] + within, place)
+    return row * L.padded_row + place
+
+
+@triton.jit
+def copy_matrix(
+    target: tl.tensor, source: tl.tensor, uploads: tl.tensor, L: tl.tuple, SLOT: tl.constexpr, PIECE: tl.constexpr
+) -> None:
+    pieces = (L.matrix + PIECE - 1) // PIECE
+    for job in range(tl.program_id(0), tl.load(uploads) * pieces, tl.num_programs(0)):
+        pair, index = uploads + job // pieces * 2, job % pieces * PIECE + tl.arange(0, PIECE)
+        words = tl.load(source + tl.load(pair + 1).to(tl.int64) * L.stack_stride + index, index < L.matrix)
+        tl.store(target + tl.load(pair + 2).to(tl.int64) * SLOT + arranged(index, L), words, index < L.matrix)
+
+
+@triton.jit
+def copy_in(
+    targets: tl.tuple, sources: tl.tuple, uploads: tl.tensor, layouts: tl.tuple, SLOT: tl.constexpr, PIECE: tl.constexpr
+) -> None:  # fmt: skip
+    """Reads experts straight from pinned RAM, and sorts their fields on the way. The device alone knows which."""
+    await_inputs()
+    for matrix in tl.static_range(len(sources)):
+        if tl.program_id(1) == matrix:
+            copy_matrix(targets[matrix], sources[matrix], uploads, layouts[matrix], SLOT, PIECE)
