@@ -14,7 +14,7 @@ from pathlib import Path
 import triton
 from serving import load, serve
 
-LONG_PROMPT, PROMPT, REPLY, REGENERATED_PROMPT = 4096, 64, 256, 8192
+LONG_PROMPT, PROMPT, REPLY, REGENERATED_PROMPT = 4096, 64, 512, 8192
 
 
 def compiled_kernels() -> int:

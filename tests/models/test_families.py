@@ -45,10 +45,20 @@ def assert_same(expected, actual, typical=5e-5):
     assert errors.median() < typical and (errors > 30 * typical).sum() <= len(errors) // 12, errors
 
 
-def assert_follows(model, generation):
+def tolerance(variant, name):
+    """The GPU reads prompts in float16, which a recurrence remembers, and a swap of two experts all the more.
+
+    transformers moves as far from itself when its activations are rounded so. A lost state moves logits by over 1.
+    """
+    if name == "cpu" or variant in VARIANTS:
+        return 5e-5
+    return 3e-2 if variant in WIDE else 2e-3
+
+
+def assert_follows(model, generation, typical):
     prompt = generation.request.prompt
     expected = transformers_logits(model, prompt + generation.tokens[:-1])[len(prompt) - 1 :]
-    assert_same(expected, torch.stack(generation.logits))
+    assert_same(expected, torch.stack(generation.logits), typical)
 
 
 @pytest.mark.parametrize("name", FAST)
@@ -58,7 +68,9 @@ def test_any_split_equals_transformers(tiny, variant, name):
     expected = transformers_logits(model, text(150))
     for counts in SPLITS.values():
         logits, positions = read(runner_for(path, name), text(150), counts)
-        assert_same(expected[positions], logits)
+        assert_same(expected[positions], logits, tolerance(variant, name))
+    logits, positions = read(runner_for(path, name), text(150), [4, 1] * 20)  # short spans stay in float32
+    assert_same(expected[positions], logits)
 
 
 @pytest.mark.parametrize("name", FAST)
@@ -73,7 +85,7 @@ def test_batched_and_restored_equal_transformers(tiny, variant, name):
     assert [each.cached for each in second] == [len(prompt) - 6 for prompt in turns]
     for generation in first + second:
         assert len(generation.tokens) == generation.request.max_tokens
-        assert_follows(model, generation)
+        assert_follows(model, generation, tolerance(variant, name))
 
 
 @pytest.mark.parametrize("name", FAST)
@@ -84,7 +96,7 @@ def test_preempted_and_evicted_equal_transformers(tiny, variant, name):
     requests = [Request(text(50, seed), 150, Sampling(temperature=3.0, seed=seed)) for seed in range(3)]
     for generation in session.generate(*requests):
         assert len(generation.tokens) == 150
-        assert_follows(model, generation)
+        assert_follows(model, generation, tolerance(variant, name))
 
 
 class RoundingKernels(ReferenceKernels):
@@ -113,7 +125,11 @@ def test_quantised_differs_from_exact_arithmetic_only_by_rounding(tiny, variant,
 def test_equals_llama_cpp(tiny, variant, type, name):
     path = tiny(variant, type)[1]
     logits, positions = read(start(path, name), text(150), SPLITS["stepwise"])
-    assert_same(llama_cpp_logits(path, text(150))[positions], logits, 1e-4 if type == "f32" else 1e-3)
+    assert_same(
+        llama_cpp_logits(path, text(150))[positions],
+        logits,
+        max(1e-4 if type == "f32" else 1e-3, tolerance(variant, name)),
+    )
 
 
 @pytest.mark.parametrize("name", FAST)
