@@ -1,6 +1,7 @@
 """The forms in which kernels hand activations to matrix products.
 
 Up to MATVEC_ROWS rows are float32, with int8 codes, a scale for each 32 and a sum for each 16. More rows are float16.
+A row of codes holds its even runs of 16 and then its odd ones, so that the loads of neighbouring threads are adjacent.
 """
 
 import torch
@@ -53,7 +54,8 @@ def emit(
         codes = tl.floor(blocks / tl.maximum(scale, 1e-30)[:, None] + 0.5)
         sums = tl.sum(tl.reshape(codes * scale[:, None], (COUNT // 16, 16)), 1)
         block, run = start // 32 + tl.arange(0, COUNT // 32), start // 16 + tl.arange(0, COUNT // 16)
-        tl.store(out[1] + row * WIDTH + columns, tl.reshape(codes, (COUNT,)).to(tl.int8), columns < end)
+        place = columns // 32 * 16 + columns % 16 + columns // 16 % 2 * (WIDTH // 2)
+        tl.store(out[1] + row * WIDTH + place, tl.reshape(codes, (COUNT,)).to(tl.int8), columns < end)
         tl.store(out[2] + row * (WIDTH // 32) + block, scale, block < end // 32)
         tl.store(out[3] + row * (WIDTH // 16) + run, sums, run < end // 16)
 

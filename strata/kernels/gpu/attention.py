@@ -119,17 +119,27 @@ def merge_splits(
     slots: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, start = tl.program_id(0), tl.program_id(1) * BLOCK
-    split, columns = tl.arange(0, SPLITS)[:, None], (start + tl.arange(0, BLOCK))[None, :]
+    split, columns = tl.arange(0, 8)[:, None], start + tl.arange(0, BLOCK)
     count, each = split_pages(tl.load(positions + row), tl.load(slots + row), SPLITS)
-    await_inputs()
-    at, inside = (row * SPLITS + split) * QUERIES, (split * each < count) & (columns < QUERIES * SIZE)
-    logs, values = (
-        tl.load(log_masses + at + columns // SIZE, inside, -1e30),
-        tl.load(partials + at * SIZE + columns, inside, 0.0),
+    inside = columns < QUERIES * SIZE
+    total, mass, top = (
+        tl.zeros((8, BLOCK), tl.float32),
+        tl.zeros((8, BLOCK), tl.float32),
+        tl.full((8, BLOCK), -1e30, tl.float32),
     )
-    shares = tl.exp2(logs - tl.max(logs, 0)[None, :])
-    merged, own = tl.sum(shares * values, 0) / tl.sum(shares, 0), start + tl.arange(0, BLOCK)
-    emit(out, row, start, gated(merged, qkv, row, own, own < QUERIES * SIZE, QUERIES, KEYS, SIZE), QUERIES * SIZE)
+    await_inputs()
+    for first in range(0, tl.cdiv(count, each), 8):
+        at, live = (row * SPLITS + first + split) * QUERIES, ((first + split) * each < count) & inside
+        logs, values = (
+            tl.load(log_masses + at + columns // SIZE, live, -float("inf")),
+            tl.load(partials + at * SIZE + columns, live, 0.0),
+        )
+        new_top = tl.maximum(top, logs)
+        shares, decay = tl.exp2(logs - new_top), tl.exp2(top - new_top)
+        total, mass, top = total * decay + shares * values, mass * decay + shares, new_top
+    decay = tl.exp2(top - tl.max(top, 0))
+    merged = tl.sum(total * decay, 0) / tl.maximum(tl.sum(mass * decay, 0), 1e-30)
+    emit(out, row, start, gated(merged, qkv, row, columns, inside, QUERIES, KEYS, SIZE), QUERIES * SIZE)
 
 
 @triton.jit(do_not_specialize=["first_span"])

@@ -156,8 +156,8 @@ class GpuKernels(Kernels):
             splits, group, **self.tiles.attend_rows(channels),
         )  # fmt: skip
         self.launch(
-            attention.merge_splits, (short, cdiv(width, 64)), pointers(out), *partials, gates, *where, *shape[:3],
-            splits, 64,
+            attention.merge_splits, (short, cdiv(width, 128)), pointers(out), *partials, gates, *where, *shape[:3],
+            splits, 128,
         )  # fmt: skip
         if short < rows:
             tile = self.tiles.attend_spans(channels)

@@ -21,7 +21,7 @@ FIELDS = {
     QuantType.F32: [(0, 4)],
     QuantType.F16: [(0, 2)],
     QuantType.BF16: [(0, 2)],
-    QuantType.Q8_0: [(2, 34), (0, 2)],
+    QuantType.Q8_0: [(2, 18), (18, 34), (0, 2)],
     QuantType.Q4_0: [(2, 18), (0, 2)],
     QuantType.Q4_1: [(4, 20), (0, 4)],
     QuantType.Q5_0: [(6, 22), (2, 6), (0, 2)],
@@ -121,10 +121,11 @@ def unpack(rows: tl.tensor, unit: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.const
     then gives neighbouring units to neighbouring threads in every load, and nothing moves between threads.
     """
     words = rows.to(tl.pointer_type(tl.int32))
-    rest = words + WIDTH // 8  # past the low four bits of the codes
+    rest = words + WIDTH // 8  # past 16 bytes for each unit
     block = unit // 8
     if TYPE == "Q8_0":
-        low, high = four_words(words + unit * 8), four_words(words + unit * 8 + 4)
+        low, high = four_words(words + unit * 4), four_words(rest + unit * 4)
+        rest += WIDTH // 8
     else:
         nibbles = four_words(words + unit * 4)
         low, high = nibbles & 0x0F0F0F0F, nibbles >> 4 & 0x0F0F0F0F
@@ -159,7 +160,7 @@ def unpack(rows: tl.tensor, unit: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.const
             scale = half(head, 0) * ((tail >> (4 * index) & 15 | (head >> (16 + 2 * index) & 3) << 4) - 32)
             shift = tl.zeros_like(scale)
         else:
-            scale = load_half(words + WIDTH // 4 if TYPE == "Q8_0" else rest, unit)
+            scale = load_half(rest, unit)
             shift = scale * (-8 if TYPE == "Q4_0" else -16 if TYPE == "Q5_0" else 0)
         high_scale, high_shift = scale, shift
     return low, high, scale, high_scale, shift, high_shift

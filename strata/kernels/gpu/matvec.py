@@ -32,14 +32,14 @@ def add_unit(
     low, high, scale, high_scale, shift, high_shift = weights
     GAP: tl.constexpr = run_gap(TYPE)
     run = first_run(unit, TYPE)
-    codes = x[1].to(tl.pointer_type(tl.int32)) + run * 4 + row * (WIDTH // 4)
+    codes = x[1].to(tl.pointer_type(tl.int32)) + (run // 2 * 4 + run % 2 * (WIDTH // 8)) + row * (WIDTH // 4)
     scales, sums = x[2] + run // 2 + row * (WIDTH // 32), x[3] + run + row * (WIDTH // 16)
     zero = tl.zeros(scale.shape, tl.int32)
     dots = dot16(low, four_words(codes), zero)
     if GAP == 1:
-        dots = dot16(high, four_words(codes + 4), dots)
+        dots = dot16(high, four_words(codes + WIDTH // 8), dots)
     else:
-        total = tl.fma(dot16(high, four_words(codes + GAP * 4), zero) * high_scale, tl.load(scales + GAP // 2), total)
+        total = tl.fma(dot16(high, four_words(codes + GAP * 2), zero) * high_scale, tl.load(scales + GAP // 2), total)
     total = tl.fma(dots * scale, tl.load(scales), total)
     if has_shift(TYPE):
         total = tl.fma(shift, tl.load(sums), tl.fma(high_shift, tl.load(sums + GAP), total))
@@ -52,8 +52,11 @@ def dot_rows(
     OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """TILE outputs from `start`, for each of ROWS rows of x from `first`. A team of LANES threads shares an output."""
-    results = ()
+    """TILE outputs from `start`, for each of ROWS rows of x from `first`, as (teams, outputs of a team).
+
+    A team of LANES threads shares an output, and neighbouring teams have neighbouring outputs.
+    """
+    sums = ()
     if is_float(TYPE):
         rows = weight_rows(matrix, start + tl.arange(0, TILE), OUTPUTS, STRIDE)
         totals = (tl.zeros((TILE, 512), tl.float32),) * ROWS
@@ -64,7 +67,7 @@ def dot_rows(
                 added += (tl.fma(tile, tl.load(x[0] + (first + i) * WIDTH + columns, columns < WIDTH, 0.0), totals[i]),)
             totals = added
         for i in tl.static_range(ROWS):
-            results += (tl.sum(totals[i], 1),)
+            sums += (tl.sum(totals[i], 1, keep_dims=True),)
     else:
         TEAMS: tl.constexpr = WARPS * 32 // LANES
         team = tl.arange(0, TEAMS)[None, :, None]
@@ -80,8 +83,13 @@ def dot_rows(
                 added += (tl.where(lane == unit, total, totals[i]) if WIDTH // 32 % LANES else total,)
             totals = added
         for i in tl.static_range(ROWS):
-            results += (tl.reshape(tl.trans(tl.sum(totals[i], 0)), (TILE,)),)
-    return results
+            sums += (tl.sum(totals[i], 0),)
+    return sums
+
+
+@triton.jit
+def in_order(sums: tl.tuple) -> tl.tensor:
+    return tl.ravel(tl.trans(sums[0]))
 
 
 @triton.jit
@@ -94,10 +102,16 @@ def matvec(
     if start < AHEAD_BYTES // STRIDE:  # while the kernel before this one runs
         prefetch_tile(matrix, start, OUTPUTS, STRIDE, TILE)
     await_inputs()
-    results = dot_rows(matrix, start, x, 0, TYPE, WIDTH, OUTPUTS, STRIDE, ROWS, TILE, LANES, num_warps)
-    outputs = start + tl.arange(0, TILE)
+    sums = dot_rows(matrix, start, x, 0, TYPE, WIDTH, OUTPUTS, STRIDE, ROWS, TILE, LANES, num_warps)
+    # Every lane has every sum, so lane i stores row i. The clamp keeps them where they are, as in `unpack`.
+    TEAMS: tl.constexpr = sums[0].shape[0]
+    lane = tl.arange(0, LANES)[:, None, None]
+    outputs = start + tl.arange(0, TEAMS)[:, None] + TEAMS * tl.arange(0, TILE // TEAMS)
+    results = tl.zeros((LANES, TEAMS, TILE // TEAMS), tl.float32)
     for i in tl.static_range(ROWS):
-        tl.store(out + i * OUT_STRIDE + OUT_START + outputs, results[i], outputs < OUTPUTS)
+        results = tl.where(lane == i, sums[i], results)
+    at = out + OUT_START + lane * OUT_STRIDE + tl.minimum(outputs, OUTPUTS - 1)
+    tl.store(at, results, (lane < ROWS) & (outputs < OUTPUTS))
 
 
 @triton.jit
@@ -115,13 +129,16 @@ def expert_up(
     expert, row = tl.load(ids + route).to(tl.int64), route // USED
     if expert >= 0:
         matrix = up + expert * OUTPUTS * STRIDE
-        ups = dot_rows(matrix, start, x, row, TYPE, WIDTH, OUTPUTS, STRIDE, 1, TILE, LANES, num_warps)[0]
+        prefetch_tile(matrix, start, OUTPUTS, STRIDE, TILE)
+        if gate is not None:
+            prefetch_tile(gate + expert * OUTPUTS * GATE_STRIDE, start, OUTPUTS, GATE_STRIDE, TILE)
+        ups = in_order(dot_rows(matrix, start, x, row, TYPE, WIDTH, OUTPUTS, STRIDE, 1, TILE, LANES, num_warps))
         gates = ups
         if gate is not None:
             matrix = gate + expert * OUTPUTS * GATE_STRIDE
-            gates = dot_rows(matrix, start, x, row, GATE_TYPE, WIDTH, OUTPUTS, GATE_STRIDE, 1, TILE, LANES, num_warps)[
-                0
-            ]
+            gates = in_order(
+                dot_rows(matrix, start, x, row, GATE_TYPE, WIDTH, OUTPUTS, GATE_STRIDE, 1, TILE, LANES, num_warps)
+            )
         emit(out, route, start, activated(gates, ups, ACTIVATION), OUTPUTS)
 
 
@@ -138,7 +155,7 @@ def expert_down(
         prefetch_tile(matrix, start, OUTPUTS, STRIDE, TILE)
     await_inputs()
     if expert >= 0:
-        result = dot_rows(matrix, start, x, route, TYPE, WIDTH, OUTPUTS, STRIDE, 1, TILE, LANES, num_warps)[0]
+        result = in_order(dot_rows(matrix, start, x, route, TYPE, WIDTH, OUTPUTS, STRIDE, 1, TILE, LANES, num_warps))
         tl.store(out + route * OUTPUTS + outputs, result * weight, outputs < OUTPUTS)
     else:
         tl.store(out + route * OUTPUTS + outputs, 0.0, outputs < OUTPUTS)

@@ -33,7 +33,7 @@ class Tiles:
     def matvec(self, weight: Weight, rows: int) -> Tile:
         """A team's outputs share its loads of x, but small matrices need every thread they can get."""
         if weight.type in FLOAT_TYPES:
-            return teams(128, 4, 1 if weight.outputs * rows <= 1024 else 4)
+            return teams(128, 4, 1 if weight.outputs * rows <= 2048 else 2)
         each = 1 if rows <= 2 or weight.outputs < 1024 else 2 if rows <= 4 or weight.outputs <= 4096 else 4
         return teams(32 if weight.width > 512 else 16, 4, each)
 
