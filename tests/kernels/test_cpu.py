@@ -6,6 +6,7 @@ import mmap
 import threading
 import time
 
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -95,6 +96,30 @@ def test_many_experts(kernels):
     x, (weights, ids) = Activations(torch.randn(3, 256)), torch.rand(3, 512).topk(22)
     outputs = [each.experts(x, ids.int(), weights, make_experts(each, 512, inner=32)) for each in (kernels, REFERENCE)]
     assert_close(*(output.sum(1) for output in outputs), 3e-2)
+
+
+@pytest.mark.parametrize("activation", [Activation.SWIGLU, Activation.RELU2], ids=lambda each: each.name)
+@pytest.mark.parametrize("type", SUPPORTED_TYPES, ids=lambda type: type.name)
+def test_experts_are_near_float64(kernels, type, activation):
+    shapes = (256, 512), (256, 512), (512, 256)
+    stored = [random_weight(type, 4, *shape, seed=seed) for seed, shape in enumerate(shapes)]
+    gate, up, down = (torch.from_numpy(gguf.dequantize(each.data, type)).double() for each in stored)
+    x, (weights, ids) = torch.randn(128, 512), torch.rand(128, 4).topk(2)
+    gates, ups = (x.double() @ matrix.mT for matrix in (gate, up))
+    inner = gates * gates.sigmoid() * ups if activation.gated else ups.relu() ** 2
+    expected = (inner @ down.mT * torch.zeros(128, 4).scatter(1, ids, weights).T[..., None]).sum(0)
+    gate, up, down = kernels.place(*stored)
+    experts = ExpertWeights(gate if activation.gated else None, up, down, activation)
+    out = kernels.experts(Activations(x), ids.int(), weights, experts).sum(1)
+    assert (out - expected).norm() < 0.015 * expected.norm()
+
+
+@pytest.mark.parametrize(("rows", "used"), [(1, 1), (1, 3), (1, 6), (8, 2), (150, 4)])
+def test_experts_give_the_same_bits_however_threads_share_them(kernels, rows, used):
+    x, (weights, ids) = Activations(torch.randn(rows, 512)), torch.rand(rows, 6).topk(used)
+    pools = CpuKernels(1, kernels.isa), kernels, CpuKernels(16, kernels.isa)
+    first, *others = (each.experts(x, ids.int(), weights, make_experts(each, width=512)) for each in pools)
+    assert all(torch.equal(first, other) for other in others)
 
 
 def recurrent_state(layer, slots):

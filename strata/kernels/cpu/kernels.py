@@ -34,7 +34,7 @@ def instruction_sets() -> list[str]:
     return native.instruction_sets()
 
 
-def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
     if tensor is None:
         return 0
     if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
@@ -43,17 +43,17 @@ def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
 
 
 def _ints(*tensors: Tensor | None) -> list[int]:
-    return [_address(tensor, torch.int32) for tensor in tensors]
+    return [address(tensor, torch.int32) for tensor in tensors]
 
 
 def _update(x: Tensor) -> native.Update:
-    return native.Update(_address(x), x.shape[1] if x.ndim == 3 else 1)
+    return native.Update(address(x), x.shape[1] if x.ndim == 3 else 1)
 
 
 def _states(states: Tensor, size: int) -> native.States:
     if states.shape[1] != size:
         raise ValueError(f"a slot has room for {states.shape[1]} values of a state of {size}")
-    return native.States(_address(states[0]), states.stride(0))
+    return native.States(address(states[0]), states.stride(0))
 
 
 def _batch(b: Batch) -> native.Batch:
@@ -63,9 +63,7 @@ def _batch(b: Batch) -> native.Batch:
 
 def _sequences(s: Sequences) -> native.Sequences:
     addresses = _ints(s.tokens, s.lengths, s.ended, s.stop_tokens, s.seeds, s.top_k)
-    return native.Sequences(
-        *addresses, _address(s.settings), *_ints(s.counts), _address(s.bias), s.stop_tokens.shape[1]
-    )
+    return native.Sequences(*addresses, address(s.settings), *_ints(s.counts), address(s.bias), s.stop_tokens.shape[1])
 
 
 class CpuKernels(Kernels):
@@ -78,8 +76,8 @@ class CpuKernels(Kernels):
             raise StrataError(f"this CPU cannot run the instruction set {isa}; it has {', '.join(available)}")
         if threads < 1:
             raise StrataError(f"the number of threads must be at least 1, not {threads}")
-        self._engine = native.Engine(available.index(self.isa), threads)
-        self._formats = self._engine.formats()
+        self.engine = native.Engine(available.index(self.isa), threads)
+        self._formats = self.engine.formats()
         self._arena, self._buffers, self._recorded_buffers = Arena(), Buffers(), Buffers()
         self._recording: list[native.Operation] | None = None
 
@@ -88,14 +86,24 @@ class CpuKernels(Kernels):
 
     def _submit(self, operation: native.Operation) -> None:
         if self._recording is None:
-            self._engine.run(native.Program([operation]))
+            self.engine.run(native.Program([operation]))
         else:
             self._recording.append(operation)
 
     def _matrix(self, weight: Weight, width: int) -> native.Matrix:
         if weight.width != width:
             raise ValueError(f"a matrix of width {weight.width} cannot take rows of {width}")
-        return native.Matrix(self._formats[weight.type], _address(weight.data, torch.uint8), width, weight.outputs)
+        if weight.type not in self._formats:
+            raise StrataError(f"the CPU back end does not support weights of type {weight.type.name}")
+        data = weight.data
+        first, stride = (data[0], data.stride(0)) if data.ndim == 3 else (data, 0)
+        return native.Matrix(self._formats[weight.type], address(first, torch.uint8), width, weight.outputs, stride)
+
+    def stack(self, experts: ExpertWeights, width: int) -> native.Experts:
+        """Each expert's matrix is contiguous, but there may be a gap before the next one's."""
+        gate = None if experts.gate is None else self._matrix(experts.gate, width)
+        up, down = self._matrix(experts.up, width), self._matrix(experts.down, experts.up.outputs)
+        return native.Experts(gate, up, down, len(experts.up.data), int(experts.activation))
 
     def place(self, *stored: StoredTensor) -> tuple[Weight, ...]:
         for tensor in stored:
@@ -113,7 +121,7 @@ class CpuKernels(Kernels):
             self._recording = None
 
         def replay() -> T:
-            self._engine.run(program)
+            self.engine.run(program)
             return result
 
         return replay
@@ -136,7 +144,7 @@ class CpuKernels(Kernels):
         pick: Tensor | None = None,
     ) -> Activations:
         out = self._empty(len(residual if pick is None else pick), residual.shape[1])
-        inputs = _address(residual), _address(weight), eps, [_update(each) for each in updates], scale, *_ints(pick)
+        inputs = address(residual), address(weight), eps, [_update(each) for each in updates], scale, *_ints(pick)
         self._submit(native.norm(*inputs, *out.shape, out.data_ptr()))
         return Activations(out)
 
@@ -144,14 +152,14 @@ class CpuKernels(Kernels):
         rows, width = x.values.shape
         out = self._empty(rows, sum(weight.outputs for weight in weights))
         matrices = [self._matrix(weight, width) for weight in weights]
-        self._submit(native.linear(_address(x.values), rows, matrices, out.data_ptr()))
+        self._submit(native.linear(address(x.values), rows, matrices, out.data_ptr()))
         return out
 
     def activate(self, x: Tensor, activation: Activation, gates: Tensor | None = None) -> Activations:
         if activation is Activation.IDENTITY and gates is None and (x.ndim == 2 or x.shape[1] == 1):
             return Activations(x.flatten(1))
         out = self._empty(len(x), x.shape[-1] // (1 + activation.gated))
-        gating = _address(gates), 0 if gates is None else gates.shape[1]
+        gating = address(gates), 0 if gates is None else gates.shape[1]
         self._submit(native.activate(_update(x), *out.shape, int(activation), *gating, out.data_ptr()))
         return Activations(out)
 
@@ -159,11 +167,11 @@ class CpuKernels(Kernels):
         if heads.size > native.MAX_HEAD_SIZE:
             raise StrataError(f"attention heads of size {heads.size} are over the limit of {native.MAX_HEAD_SIZE}")
         out = self._empty(len(qkv), heads.queries * heads.size)
-        turns = _address(heads.frequencies), 0 if heads.frequencies is None else len(heads.frequencies)
-        options = heads.adjacent_pairs, _address(heads.norms), heads.eps, heads.gated
+        turns = address(heads.frequencies), 0 if heads.frequencies is None else len(heads.frequencies)
+        options = heads.adjacent_pairs, address(heads.norms), heads.eps, heads.gated
         geometry = native.Heads(heads.queries, heads.keys, heads.size, heads.scale, *turns, *options)
-        cache = _address(pages[0], torch.float16), pages.stride(0)
-        self._submit(native.attend(_address(qkv), geometry, *cache, _batch(batch), out.data_ptr()))
+        cache = address(pages[0], torch.float16), pages.stride(0)
+        self._submit(native.attend(address(qkv), geometry, *cache, _batch(batch), out.data_ptr()))
         return Activations(out)
 
     def recur(self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch) -> Activations:
@@ -174,12 +182,12 @@ class CpuKernels(Kernels):
         out = self._empty(len(x), layer.width)
         sizes = layer.heads, layer.groups, layer.key_size, layer.value_size
         tensors = layer.taps, layer.tap_bias, layer.step_bias, layer.rates, layer.skip, layer.norm
-        recurrence = native.Recurrence(layer.delta_rule, *sizes, *map(_address, tensors), layer.eps)
+        recurrence = native.Recurrence(layer.delta_rule, *sizes, *map(address, tensors), layer.eps)
         states = (
             _states(history, (CONVOLUTION_TAPS - 1) * layer.channels),
             _states(memory, layer.width * layer.key_size),
         )
-        self._submit(native.recur(_address(x), recurrence, *states, _batch(batch), out.data_ptr()))
+        self._submit(native.recur(address(x), recurrence, *states, _batch(batch), out.data_ptr()))
         return Activations(out)
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -189,21 +197,18 @@ class CpuKernels(Kernels):
         if not 0 < used <= experts:
             raise StrataError(f"a token cannot use {used} of {experts} experts")
         ids, weights = self._empty(rows, used, dtype=np.int32), self._empty(rows, used)
-        rule = native.Routing(experts, used, routing.sigmoid, _address(routing.bias), routing.normalised, routing.scale)
-        self._submit(native.route(_address(logits), columns, rule, _batch(batch), ids.data_ptr(), weights.data_ptr()))
+        rule = native.Routing(experts, used, routing.sigmoid, address(routing.bias), routing.normalised, routing.scale)
+        self._submit(native.route(address(logits), columns, rule, _batch(batch), ids.data_ptr(), weights.data_ptr()))
         return ids, weights
 
     def experts(self, x: Activations, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
         (rows, width), used = x.values.shape, ids.shape[1]
-        gate = None if experts.gate is None else self._matrix(experts.gate, width)
-        up, down = self._matrix(experts.up, width), self._matrix(experts.down, experts.up.outputs)
-        stack = native.Experts(gate, up, down, experts.up.data.shape[0], int(experts.activation))
         out = self._empty(rows, 1, experts.down.outputs)
-        inputs = _address(x.values), rows, *_ints(ids), _address(weights), used
-        self._submit(native.experts(*inputs, stack, out.data_ptr()))
+        inputs = address(x.values), rows, *_ints(ids), address(weights), used
+        self._submit(native.experts(*inputs, self.stack(experts, width), out.data_ptr()))
         return out
 
     def sample(self, logits: Tensor, batch: Batch, sequences: Sequences) -> Tensor:
         drawn, vocab = self._empty(len(batch.outputs), dtype=np.int32), logits.shape[1]
-        self._submit(native.sample(_address(logits), vocab, _batch(batch), _sequences(sequences), drawn.data_ptr()))
+        self._submit(native.sample(address(logits), vocab, _batch(batch), _sequences(sequences), drawn.data_ptr()))
         return drawn

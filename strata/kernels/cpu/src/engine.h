@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -22,12 +23,11 @@ struct Matrix {
     const Format* format;
     const uint8_t* data;
     int width, outputs;
+    size_t stride;  // bytes from one matrix of a stack to the next
 
     size_t row_bytes() const { return size_t(width / format->block) * format->bytes; }
     size_t prepared_bytes() const { return size_t(ceil_div(width, 32)) * format->prepared_bytes; }
-    const uint8_t* row(int output, int expert = 0) const {
-        return data + (size_t(expert) * outputs + output) * row_bytes();
-    }
+    const uint8_t* row(int output, int expert = 0) const { return data + expert * stride + output * row_bytes(); }
 };
 
 struct Experts {
@@ -35,6 +35,11 @@ struct Experts {
     Matrix up, down;
     int count;
     Activation activation;
+};
+
+// Rows that go through one matrix together.
+struct Run {
+    int expert, first, count;
 };
 
 struct Heads {
@@ -121,6 +126,8 @@ public:
     void sample(const float* logits, int vocab, Batch, Sequences, int32_t* drawn);
 
     const Isa& isa;
+    Pool pool;
+    std::mutex busy;  // held by whoever runs operations
 
 private:
     // Calls body(row) for each row, in chunks that are worth handing to another thread.
@@ -131,10 +138,12 @@ private:
         });
     }
 
-    std::vector<const uint8_t*> prepare(const float* x, int rows, const std::vector<Matrix>&);
+    const uint8_t* prepare(const float* x, int rows, const Matrix&, const uint8_t* (&forms)[2]);
+    void group_by_expert(const int32_t* ids, int count, int experts);
     int columns_per_chunk(int columns, int least) const;
 
-    Pool pool;
+    std::vector<Run> runs;
+    std::vector<int> starts, picks;
     Scratch<uint8_t> prepared[2], inner;
     Scratch<float> floats;
     Scratch<Step> steps;

@@ -26,6 +26,7 @@ struct Quantised {
 struct Product {
     const uint8_t* weights;  // the first output's
     const uint8_t* next;     // what this thread will probably read afterwards
+    size_t* fetched;         // bytes already prefetched: of `weights` before the call, and of `next` after it
     size_t row_bytes;
     int width, columns, rows;
     const uint8_t* const* inputs;  // each row, as `prepare` wrote it

@@ -1,14 +1,14 @@
 // The Python module. Tensors arrive as addresses, which kernels.py has checked.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <functional>
-#include <mutex>
 #include <string>
 
-#include "engine.h"
+#include "dispatcher.h"
 
 namespace nb = nanobind;
 
@@ -36,11 +36,6 @@ struct Operation {
 
 struct Program {
     std::vector<Operation> operations;
-};
-
-struct SharedEngine : Engine {
-    using Engine::Engine;
-    std::mutex busy;
 };
 
 // How Python passes a T.
@@ -71,6 +66,52 @@ template <class T, class... Fields> void structure(nb::module_& module, const ch
     });
 }
 
+void bind_placement(nb::module_& m) {
+    using Ints = Passed<int32_t*>;
+    m.attr("MAILBOX_CODES") = nb::make_tuple(ROUTE, STREAM, UPLOAD, ELSEWHERE, LATER);
+    structure<Choices, int32_t*, int, int>(m, "Choices");
+    nb::class_<Placement>(m, "Placement")
+        .def(nb::init<std::vector<std::pair<int, int>>, std::vector<int>, double, std::optional<std::vector<int>>>(),
+             nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+        .def("fill", &Placement::fill, nb::arg().none())
+        .def("route",
+             [](Placement& self, int layer, Choices ids, Choices guesses, Ints::Type slots, Ints::Type early) {
+                 self.route(layer, ids, guesses, Ints::get(slots), Ints::get(early));
+             })
+        .def("stream", [](Placement& self, int layer, int first, int last,
+                          Ints::Type slots) { self.stream(layer, first, last, Ints::get(slots)); })
+        .def("experts", &Placement::experts)
+        .def("counts", &Placement::counts)
+        .def("statistics",
+             [](Placement& self) {
+                 auto [routes, hits, computed, uploads, early_uploads, early_used, streamed] = self.statistics();
+                 return nb::make_tuple(routes, hits, computed, uploads, early_uploads, early_used, streamed);
+             })
+        .def_prop_rw(
+            "upload_share", [](Placement& self) { return self.upload_share.load(); },
+            [](Placement& self, double share) { self.upload_share = share; })
+        .def_prop_rw(
+            "prefetch", [](Placement& self) { return self.prefetch.load(); },
+            [](Placement& self, int count) { self.prefetch = count; });
+}
+
+void bind_dispatcher(nb::module_& m) {
+    using Ints = int32_t*;
+    structure<Mailbox, Ints, Ints, Ints, float*, Ints, float*, Ints, Ints, Ints, Ints, float*>(m, "Mailbox");
+    structure<RoutedLayer, Experts, int, int, int>(m, "RoutedLayer");
+    nb::class_<Dispatcher>(m, "Dispatcher")
+        .def(
+            "__init__",  // the last argument owns the memory, which must outlive the thread
+            [](Dispatcher* self, Engine& engine, Placement& placement, std::vector<RoutedLayer> layers, Mailbox mailbox,
+               nb::handle) { new (self) Dispatcher(engine, placement, std::move(layers), mailbox); },
+            nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 6>())
+        .def("wake", &Dispatcher::wake)
+        .def("rest", &Dispatcher::rest)
+        .def("close", &Dispatcher::close, nb::call_guard<nb::gil_scoped_release>())
+        .def("error", &Dispatcher::error)
+        .def("seconds", &Dispatcher::seconds);
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -84,7 +125,7 @@ NB_MODULE(_native, m) {
         return names;
     });
 
-    structure<Matrix, const Format*, const uint8_t*, int, int>(m, "Matrix");
+    structure<Matrix, const Format*, const uint8_t*, int, int, size_t>(m, "Matrix");
     structure<Experts, std::optional<Matrix>, Matrix, Matrix, int, Activation>(m, "Experts");
     structure<Heads, int, int, int, float, float*, int, bool, float*, float, bool>(m, "Heads");
     structure<Update, float*, int>(m, "Update");
@@ -108,21 +149,21 @@ NB_MODULE(_native, m) {
     m.def("experts", operation(&Engine::experts));
     m.def("sample", operation(&Engine::sample));
 
-    nb::class_<SharedEngine>(m, "Engine")
+    nb::class_<Engine>(m, "Engine")
         .def("__init__",
-             [](SharedEngine* self, int isa, int threads) {
-                 new (self) SharedEngine(*runnable().at(isa).second, threads);
-             })
+             [](Engine* self, int isa, int threads) { new (self) Engine(*runnable().at(isa).second, threads); })
         .def("formats",
-             [](SharedEngine& self) {
+             [](Engine& self) {
                  nb::dict addresses;
                  for (int i = 0; i < self.isa.format_count; i++)
                      addresses[nb::int_(self.isa.formats[i].type)] = reinterpret_cast<uintptr_t>(self.isa.formats + i);
                  return addresses;
              })
-        .def("run", [](SharedEngine& self, const Program& program) {
+        .def("run", [](Engine& self, const Program& program) {
             nb::gil_scoped_release released;
             std::lock_guard lock(self.busy);
             for (const Operation& operation : program.operations) operation.run(self);
         });
+    bind_placement(m);
+    bind_dispatcher(m);
 }

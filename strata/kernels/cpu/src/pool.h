@@ -1,10 +1,32 @@
 // Threads that share the chunks of one job at a time.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <thread>
 #include <vector>
+
+inline void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+}
+
+// Returns false if `limit` passes first.
+bool spin_until(auto ready, std::chrono::microseconds yield_after, std::chrono::microseconds limit) {
+    auto start = std::chrono::steady_clock::now();
+    while (true) {
+        for (int i = 0; i < 64; i++, relax())
+            if (ready()) return true;
+        auto waited = std::chrono::steady_clock::now() - start;
+        if (waited > limit) return false;
+        if (waited > yield_after) std::this_thread::yield();
+    }
+}
 
 // Each thread starts on its own run of consecutive chunks, then takes what is left of the others'. A job is over when
 // its chunks are, so nobody waits for a thread that is asleep or has lost its core.
@@ -14,6 +36,17 @@ public:
     ~Pool();
 
     int threads() const { return int(shares.size()); }
+
+    // Where a thread's own run starts in a job of `count` chunks, and whose run holds a chunk.
+    int first_chunk(int count, int thread) const { return count * int64_t(thread) / std::clamp(count, 1, threads()); }
+    int owner(int count, int chunk) const { return (int64_t(chunk + 1) * std::min(count, threads()) - 1) / count; }
+
+    // While one of these exists, no worker sleeps.
+    struct Vigil {
+        Pool& pool;
+        explicit Vigil(Pool& pool) : pool(pool) { pool.vigils++, pool.wake(); }
+        ~Vigil() { pool.vigils--; }
+    };
 
     // Calls body(chunk) for each chunk below `count`, on the caller's thread too. `body` must not throw.
     template <class Body> void run(int count, const Body& body) {
@@ -42,6 +75,6 @@ private:
     std::vector<Share> shares;
     std::vector<std::thread> workers;
     alignas(128) std::atomic<int> unfinished{0};
-    alignas(128) std::atomic<int> sleepers{0}, alarm{0};
+    alignas(128) std::atomic<int> sleepers{0}, alarm{0}, vigils{0};
     std::atomic<bool> stopping{false};
 };

@@ -13,11 +13,16 @@ template <class T> constexpr int INPUT_BYTES = T::BLOCK / 32 * T::Group::PREPARE
 
 // Panels are read across their rows, which hardware cannot predict. This runs ahead of that in address order.
 struct Prefetcher {
+    const Product& p;
     const uint8_t *at, *end, *next;
 
-    Prefetcher(const Product& p, int rows_in_use) : end(p.weights + p.columns * p.row_bytes), next(p.next) {
+    // Catches up at once with whatever the thread's last product did not foresee.
+    Prefetcher(const Product& p, int rows_in_use) : p(p), end(p.weights + p.columns * p.row_bytes), next(p.next) {
         at = lesser(p.weights + rows_in_use * p.row_bytes + LEAD, end);
+        for (const uint8_t* line = p.weights + *p.fetched; line < at; line += LINE) __builtin_prefetch(line, 0, 2);
     }
+
+    ~Prefetcher() { *p.fetched = next || !p.next ? 0 : at - p.next; }
 
     // Where the next `bytes` to prefetch start.
     INLINE const uint8_t* take(size_t bytes) {
