@@ -12,6 +12,7 @@ from torch import Tensor
 
 SLAB_BYTES = 256 << 20
 PIECE_BYTES = 16 << 20
+HUGE_PAGE = 2 << 20
 CACHE_LINE = 64
 
 
@@ -23,21 +24,47 @@ class Arena:
 
     def take(self, size: int) -> np.ndarray:
         if size > len(self._rest):
-            slab = mmap.mmap(-1, max(size, SLAB_BYTES), mmap.MAP_PRIVATE)
-            with suppress(AttributeError, OSError):
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = np.frombuffer(slab, np.uint8)
+            self._rest = huge_pages(max(size, SLAB_BYTES))
         taken, self._rest = self._rest[:size], self._rest[size + -size % CACHE_LINE :]
         return taken
 
     def copy(self, data: np.ndarray) -> Tensor:
         """If `data` lies in a mapped file, its pages leave the process as they are copied."""
-        source, target, file = data.reshape(-1), self.take(data.size), _mapped_file(data)
-        for start in range(0, data.size, PIECE_BYTES):
-            target[start : start + PIECE_BYTES] = source[start : start + PIECE_BYTES]
-            if file is not None:
-                file.madvise(mmap.MADV_DONTNEED)
-        return torch.from_numpy(target.reshape(data.shape))
+        target = self.take(data.size).reshape(data.shape)
+        for piece in pieces(data):
+            move(data[piece], target[piece])
+        return torch.from_numpy(target)
+
+
+def huge_pages(size: int) -> np.ndarray:
+    """Untouched bytes, on 2 MiB pages where the system has them. They are freed with their last view."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+def pieces(data: np.ndarray) -> list[slice]:
+    """Cuts the first axis into pieces of about PIECE_BYTES."""
+    step = max(1, PIECE_BYTES * len(data) // data.nbytes)
+    return [slice(start, start + step) for start in range(0, len(data), step)]
+
+
+def move(source: np.ndarray, target: np.ndarray) -> int:
+    """Copies, then drops the source's pages. Returns the number of bytes."""
+    target[...] = source
+    drop_pages(source)
+    return source.nbytes
+
+
+def drop_pages(data: np.ndarray) -> None:
+    """If `data` lies in a mapped file, its pages leave the process. They stay readable, from the page cache."""
+    if (file := _mapped_file(data)) is not None:
+        base = np.frombuffer(file, np.uint8).ctypes.data
+        low, high = np.lib.array_utils.byte_bounds(data)
+        # A fault maps its neighbours too, up to a huge page. No more than that: other threads are reading the rest.
+        start, end = max(0, low - low % HUGE_PAGE - base), high + -high % HUGE_PAGE - base
+        file.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def _mapped_file(data: np.ndarray) -> mmap.mmap | None:

@@ -1,0 +1,127 @@
+"""The experts' bytes in RAM: a pinned copy on 2 MiB pages where that is possible, else the mapped file."""
+
+import logging
+import os
+import re
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from torch import Tensor
+
+from strata.kernels.cpu.memory import huge_pages, move, pieces
+from strata.weights.stored import StoredTensor
+
+log = logging.getLogger(__name__)
+
+ALIGNMENT = 256
+GIB = 1 << 30
+REGISTER_PORTABLE = 1  # pinned for every GPU, not only the current one
+# By the controller's name in /proc/self/cgroup, which version 2 leaves empty: limit, usage, prefix in memory.stat.
+CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+class _NoCopy(Exception):
+    """Says why the experts stay in the file."""
+
+
+class Arena:
+    """`spare` is the RAM, in bytes, that a copy must leave for everything else.
+
+    If `copied`, each tensor is contiguous and aligned. If not, it is read-only, and has the strides of the file.
+    """
+
+    def __init__(self, stored: list[StoredTensor], pin: bool, spare: int) -> None:
+        self.pinned = self.copied = False
+        self._unpin: Callable[[], object] = lambda: None
+        stacks = [tensor.data for tensor in stored]
+        try:
+            stacks = self._copy(stacks, pin, spare) if stacks else []
+        except _NoCopy as cause:
+            size = sum(stack.nbytes for stack in stacks) / GIB
+            log.warning("Using %.1f GiB of experts from the mapped file, which is slower: %s", size, str(cause))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            self.tensors: list[Tensor] = [torch.from_numpy(stack) for stack in stacks]
+
+    def _copy(self, stacks: list[np.ndarray], pin: bool, spare: int) -> list[np.ndarray]:
+        *starts, size = accumulate((stack.nbytes + -stack.nbytes % ALIGNMENT for stack in stacks), initial=0)
+        if (available := available_ram()) < size + spare:
+            raise _NoCopy(
+                f"a copy and {spare / GIB:.1f} GiB to spare need {(size + spare) / GIB:.1f} GiB of RAM, "
+                f"and {available / GIB:.1f} GiB is available"
+            )
+        try:
+            memory = huge_pages(size)
+        except OSError as error:
+            raise _NoCopy(f"the system refused the memory for a copy ({error.strerror})") from None
+        copies = [memory[at : at + each.nbytes].reshape(each.shape) for at, each in zip(starts, stacks, strict=True)]
+        _fill(stacks, copies)
+        if pin:
+            self._unpin = _pin(memory)
+        self.copied, self.pinned = True, pin
+        return copies
+
+    def close(self) -> None:
+        """The GPU must be done with the tensors. The memory is freed with the last of them."""
+        self._unpin()
+        self.tensors, self.pinned = [], False
+
+
+def _fill(sources: list[np.ndarray], targets: list[np.ndarray]) -> None:
+    jobs = [(source[at], target[at]) for source, target in zip(sources, targets, strict=True) for at in pieces(source)]
+    columns = TextColumn("Loading experts"), BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
+    with (
+        Progress(*columns, console=Console(stderr=True)) as progress,
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads,
+    ):
+        task = progress.add_task("", total=sum(source.nbytes for source in sources))
+        for size in threads.map(lambda job: move(*job), jobs):
+            progress.advance(task, size)
+
+
+def _pin(memory: np.ndarray) -> Callable[[], object]:
+    """Returns what unpins it. That also runs before the memory is freed, or CUDA would go on using the old pages."""
+    cudart, address = torch.cuda.cudart(), memory.ctypes.data
+    # CUDA keeps each thread's last error, and torch would blame it on that thread's next kernel.
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)) as thread:
+        error = thread.submit(cudart.cudaHostRegister, address, memory.nbytes, REGISTER_PORTABLE).result()
+    if int(error):
+        raise _NoCopy(f"CUDA could not pin a copy ({cudart.cudaGetErrorString(error)})")
+    unpin = weakref.finalize(memory, cudart.cudaHostUnregister, address)
+    unpin.atexit = False
+    return unpin
+
+
+def available_ram(root: Path = Path("/")) -> int:
+    """The bytes that this process may still take, within any container's limit. The page cache counts as free."""
+    return max(0, min([1024 * _numbers(root / "proc/meminfo")["MemAvailable"], *_room_in_cgroups(root)]))
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    membership = root / "proc/self/cgroup"
+    groups = re.findall(r"^\d+:(memory|):/(.*)", membership.read_text() if membership.exists() else "", re.MULTILINE)
+    for controller, group in groups:
+        limit, usage, prefix = CGROUP_FILES[controller]
+        for level in Path(group), *Path(group).parents:
+            folder = root / "sys/fs/cgroup" / controller / level
+            with suppress(OSError, ValueError):  # a container sees only some levels, and no limit reads "max"
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stat = _numbers(folder / "memory.stat")
+                yield room + stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    lines = re.findall(r"^(\w+):? +(\d+)", path.read_text() if path.exists() else "", re.MULTILINE)
+    return {name: int(value) for name, value in lines}

@@ -1,0 +1,126 @@
+"""How often each expert was chosen, kept across restarts. A profile only saves time, so no fault in one is an error.
+
+The file is JSON: {"version": 1, "model": identity, "counts": [[a number for each expert] for each routed layer]}.
+Every later format must stay a JSON object with a higher "version", which is how this release knows to leave it alone.
+"""
+
+import hashlib
+import logging
+import os
+import stat
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+import numpy as np
+from huggingface_hub import constants
+
+from strata.errors import StrataError
+from strata.kernels.cpu.memory import drop_pages
+from strata.weights.stored import ModelFile
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MAX_BYTES = 16 << 20  # 100 layers of 1024 experts take 2 MiB at most
+SAMPLE_BYTES = 4096
+
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    version: Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+
+
+class _Profile(_Versioned):
+    model: str
+    counts: list[list[Annotated[float, msgspec.Meta(ge=0, le=1e18)]]]
+
+
+class _Damaged(StrataError):
+    """A file that may be replaced."""
+
+
+def identity(file: ModelFile) -> str:
+    """A hash of every tensor's name, type, shape and middle row. Stored profiles hold it, so it must never change."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(file.tensors.items()):
+        sample = tensor.data[tuple(size // 2 for size in tensor.data.shape[:-1])][:SAMPLE_BYTES]
+        digest.update(msgspec.json.encode([name, int(tensor.type), tensor.shape]) + sample.tobytes())
+        drop_pages(sample)
+    return digest.hexdigest()[:32]
+
+
+def default_path(file: ModelFile) -> Path:
+    return Path(constants.HF_ASSETS_CACHE, "strata", "expert-profiles", f"{identity(file)}.json")
+
+
+def load(path: Path, identity: str, sizes: list[int]) -> list[np.ndarray] | None:
+    """Float64 counts for layers with these numbers of experts."""
+    try:
+        profile = _decode(_read(path), _Profile)
+        if profile.model != identity:
+            raise StrataError("it is from another model")
+        if [len(layer) for layer in profile.counts] != sizes:
+            raise StrataError("its numbers of layers and experts are not the model's")
+        return [np.array(layer, np.float64) for layer in profile.counts]
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, StrataError) as error:
+        log.warning("Ignoring the expert profile %s: %s", path, _cause(error))
+        return None
+
+
+def save(path: Path, identity: str, counts: list[np.ndarray]) -> None:
+    layers = b",\n".join(msgspec.json.encode(layer.tolist()) for layer in counts)
+    text = b'{"version": %d, "model": %s, "counts": [\n%s\n]}\n' % (
+        FORMAT_VERSION,
+        msgspec.json.encode(identity),
+        layers,
+    )
+    try:
+        _decode(text, _Profile)  # what would not load must not replace what does
+        with suppress(FileNotFoundError, _Damaged):
+            _read(path)
+        _replace(Path(os.path.realpath(path)), text)
+    except (OSError, StrataError) as error:
+        log.warning("Not saving the expert profile %s: %s", path, _cause(error))
+
+
+def _read(path: Path) -> str:
+    """The text of a file whose version this release knows."""
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):  # a pipe would block, and a device must not be replaced
+        raise StrataError("it is not a regular file")
+    if status.st_size > MAX_BYTES:
+        raise StrataError(f"the file has {status.st_size} bytes, and a profile at most {MAX_BYTES}")
+    text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    if (version := _decode(text, _Versioned).version) > FORMAT_VERSION:
+        raise StrataError(f"the file has format version {version}, from a newer release of Strata")
+    return text
+
+
+def _decode(text: str | bytes, type: type[T]) -> T:
+    try:
+        return msgspec.json.decode(text, type=type)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise _Damaged(f"it is damaged ({error})") from None
+
+
+def _replace(path: Path, text: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        with partial.open("xb") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
