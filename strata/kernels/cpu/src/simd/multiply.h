@@ -13,16 +13,11 @@ template <class T> constexpr int INPUT_BYTES = T::BLOCK / 32 * T::Group::PREPARE
 
 // Panels are read across their rows, which hardware cannot predict. This runs ahead of that in address order.
 struct Prefetcher {
-    const Product& p;
     const uint8_t *at, *end, *next;
 
-    // Catches up at once with whatever the thread's last product did not foresee.
-    Prefetcher(const Product& p, int rows_in_use) : p(p), end(p.weights + p.columns * p.row_bytes), next(p.next) {
+    Prefetcher(const Product& p, int rows_in_use) : end(p.weights + p.columns * p.row_bytes), next(p.next) {
         at = lesser(p.weights + rows_in_use * p.row_bytes + LEAD, end);
-        for (const uint8_t* line = p.weights + *p.fetched; line < at; line += LINE) __builtin_prefetch(line, 0, 2);
     }
-
-    ~Prefetcher() { *p.fetched = next || !p.next ? 0 : at - p.next; }
 
     // Where the next `bytes` to prefetch start.
     INLINE const uint8_t* take(size_t bytes) {
@@ -30,6 +25,13 @@ struct Prefetcher {
         return (at += bytes) - bytes;
     }
 };
+
+// A Prefetcher starts some way into its product, and ends as far into the next. This fetches what is missing.
+[[gnu::noinline]] void catch_up(const Product& p, int rows_in_use) {
+    size_t lead = Prefetcher(p, rows_in_use).at - p.weights;
+    for (size_t at = *p.fetched; at < lead; at += LINE) __builtin_prefetch(p.weights + at, 0, 2);
+    *p.fetched = lead;
+}
 
 INLINE void prefetch(const uint8_t*& ahead, size_t step) {
     __builtin_prefetch(ahead, 0, 2);
@@ -139,7 +141,9 @@ template <class T> void multiply_by_tiles(const Product& p) {
 }
 
 template <class T> void multiply(const Product& p) {
-    if (p.rows == 1 && p.columns % LANES == 0 && p.width % T::BLOCK == 0) multiply_one_row<T>(p);
+    bool one_row = p.rows == 1 && p.columns % LANES == 0 && p.width % T::BLOCK == 0;
+    catch_up(p, one_row ? LANES : PANELS * LANES);
+    if (one_row) multiply_one_row<T>(p);
     else multiply_by_tiles<T>(p);
 }
 
