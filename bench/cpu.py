@@ -4,58 +4,17 @@ The two take turns, so that a busy machine slows both. Strata samples at tempera
 """
 
 import argparse
-import socket
 import statistics
-import subprocess
-import sys
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-import uvloop
 from peer import Peer
+from serving import load, memory_bytes, serve
 
-from strata.loadtest import Level, Server, Workload, measure
 from strata.weights.reader import open_model
 
 STREAMS, SLOT_TOKENS = 8, 1024
 LONG_PROMPT, PROMPT, REPLY = 512, 64, 128
-
-
-@contextmanager
-def serve(model: Path, threads: int) -> Iterator[tuple[str, int, float]]:
-    """Yields the server's URL, its process id and the seconds until it was ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url, began = f"http://127.0.0.1:{port}", time.perf_counter()
-    flags = ["--model", model, "--port", port, "--device", "cpu", "-t", threads, "-np", STREAMS]
-    flags += ["-c", STREAMS * SLOT_TOKENS]
-    command = [sys.executable, "-m", "strata.server", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        try:
-            while not is_ready(url):
-                if process.poll() is not None:
-                    raise SystemExit("strata-server did not start")
-                time.sleep(0.05)
-            yield url, process.pid, time.perf_counter() - began
-        finally:
-            process.terminate()
-
-
-def is_ready(url: str) -> bool:
-    with suppress(OSError), urllib.request.urlopen(f"{url}/health"):
-        return True
-    return False
-
-
-def load(url: str, streams: int, prompt: int, reply: int, seed: int) -> Level:
-    level = uvloop.run(measure(Server(url), Workload(prompt, reply, 1.0, seed), streams, streams, warm_up=False))
-    if level.errors:
-        raise SystemExit(f"a request failed: {level.errors[0]}")
-    return level
 
 
 def run_round(peer: Peer, url: str, seed: int) -> dict[str, tuple[float, float]]:
@@ -66,12 +25,6 @@ def run_round(peer: Peer, url: str, seed: int) -> dict[str, tuple[float, float]]
         rates[name] = theirs, load(url, streams, PROMPT, REPLY, seed).decode_per_second or 0
     print("; ".join(f"{name} {theirs:.1f} and {ours:.1f}" for name, (theirs, ours) in rates.items()), flush=True)
     return rates
-
-
-def peak_bytes(pid: int) -> int:
-    """The sum of the peak resident sizes of a process and its descendants. Linux only."""
-    pids = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
-    return sum(int(Path(f"/proc/{each}/status").read_text().split("VmHWM:")[1].split()[0]) for each in pids) << 10
 
 
 def cache_bytes(model: Path) -> int:
@@ -88,12 +41,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    with serve(args.model, args.threads) as (url, pid, ready):
+    flags = "--device", "cpu", "-t", args.threads, "-np", STREAMS, "-c", STREAMS * SLOT_TOKENS
+    with serve(args.model, *flags) as (url, pid, ready):
         peer = Peer(args.model, args.threads, STREAMS, SLOT_TOKENS)
         peer.prefill(LONG_PROMPT)
         load(url, 1, LONG_PROMPT, 8, seed=0)
         rounds = [run_round(peer, url, seed) for seed in range(1, args.rounds + 1)]
-        peak = peak_bytes(pid)
+        peak = memory_bytes(pid, "VmHWM")
 
     print(f"\n{args.model.name}, {args.threads} threads, medians of {args.rounds} rounds in tokens/s")
     print(f"{'':10} {'llama.cpp':>10} {'Strata':>10} {'ratio':>7}")

@@ -1,4 +1,4 @@
-"""Strata on a GPU, through HTTP: python bench/gpu.py MODEL.gguf
+"""Strata on a GPU, through HTTP: python bench/gpu.py MODEL.gguf [flags of strata-server]
 
 Reports medians of prefill, one stream and eight, the time to regenerate, and how many kernels were compiled when.
 """
@@ -7,14 +7,16 @@ import argparse
 import json
 import random
 import statistics
+import subprocess
+import tempfile
 import time
 import urllib.request
 from pathlib import Path
 
 import triton
-from serving import load, serve
+from serving import load, memory_bytes, serve
 
-LONG_PROMPT, PROMPT, REPLY, REGENERATED_PROMPT = 4096, 64, 512, 8192
+LONG_PROMPT, PROMPT, REGENERATED_PROMPT = 4096, 64, 8192
 
 
 def compiled_kernels() -> int:
@@ -32,29 +34,44 @@ def regenerate_ms(url: str) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--restart", action="store_true", help="then start the server a second time")
-    args = parser.parse_args()
+def vram_gib() -> float:
+    """As nvidia-smi sees it, which includes other programs."""
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query).split()[0]) / 1024
 
-    before = compiled_kernels()
-    with serve(args.model, "--device", "cuda", "-np", max(16, *args.streams)) as (url, _, seconds):
-        at_start = compiled_kernels()
-        print(f"{args.model.name}: ready in {seconds:.1f} s, having compiled {at_start - before} kernels")
-        seeds = range(args.rounds)
-        rows = {"prefill, tokens/s": [load(url, 1, LONG_PROMPT, 1, seed).prompt_per_second for seed in seeds]}
-        for streams in args.streams:
-            rates = [load(url, streams, PROMPT, REPLY, seed).decode_per_second for seed in seeds]
-            rows[f"{streams} at once, tokens/s"] = rates
-        rows["regenerate, ms"] = [regenerate_ms(url) for _ in seeds]
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--reply", type=int, default=512, help="tokens for each stream")
+    parser.add_argument("--decode-only", action="store_true")
+    parser.add_argument("--restart", action="store_true", help="then start the server a second time")
+    args, flags = parser.parse_known_args()
+    flags += "--device", "cuda"
+
+    before, seeds, rows = compiled_kernels(), range(args.rounds), {}
+    with tempfile.TemporaryFile("w+") as log:
+        with serve(args.model, *flags, log=log) as (url, pid, seconds):
+            at_start = compiled_kernels()
+            print(f"{args.model.name}: ready in {seconds:.1f} s, having compiled {at_start - before} kernels")
+            for streams in args.streams:
+                rates = [load(url, streams, PROMPT, args.reply, seed).decode_per_second for seed in seeds]
+                rows[f"{streams} at once, tokens/s"] = rates
+            if not args.decode_only:
+                rows["prefill, tokens/s"] = [load(url, 1, LONG_PROMPT, 1, seed).prompt_per_second for seed in seeds]
+                rows["regenerate, ms"] = [regenerate_ms(url) for _ in seeds]
+            print(f"{vram_gib():.2f} GiB of VRAM in use; {memory_bytes(pid, 'VmRSS') / 1e9:.1f} GB of RAM resident")
+        log.seek(0)
+        print(*(line for line in log if "expert" in line), sep="", end="")
     for name, values in rows.items():
-        print(f"{name:22} {statistics.median(values):8.0f}   by round: {' '.join(f'{each:.0f}' for each in values)}")
+        print(f"{name:22} {statistics.median(values):8.1f}   by round: {' '.join(f'{each:.0f}' for each in values)}")
     print(f"{compiled_kernels() - at_start} kernels were compiled for requests")
     if args.restart:
-        with serve(args.model, "--device", "cuda") as (_, _, seconds):
+        with serve(args.model, *flags) as (_, _, seconds):
             print(f"second start: ready in {seconds:.1f} s, having compiled {compiled_kernels() - at_start} kernels")
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from strata.experts.dispatcher import Dispatcher
-from strata.experts.mailbox import ROUTE, Mailbox
 from strata.experts.placement import Placement
 from strata.kernels.cpu import CpuKernels
 from strata.kernels.cpu.memory import Arena
 from strata.kernels.interface import Activation, ExpertWeights, Weight
+from strata.kernels.mailbox import ROUTE, Mailbox
 from strata.weights.stored import QuantType
 
 # Experts, those used by a row, width, inner width, activation, the down matrix's type; requests as (rows, misses).

@@ -8,20 +8,22 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
+import psutil
 import uvloop
 
 from strata.loadtest import Level, Server, Workload, measure
 
 
 @contextmanager
-def serve(model: Path, *flags: object) -> Iterator[tuple[str, int, float]]:
+def serve(model: Path, *flags: object, log: IO | int = subprocess.DEVNULL) -> Iterator[tuple[str, int, float]]:
     """Yields the server's URL, its process id and the seconds until it was ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, began = f"http://127.0.0.1:{port}", time.perf_counter()
     command = [sys.executable, "-m", "strata.server", *map(str, ("--model", model, "--port", port, *flags))]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=log) as process:
         try:
             while not is_ready(url):
                 if process.poll() is not None:
@@ -44,3 +46,9 @@ def load(url: str, streams: int, prompt: int, reply: int, seed: int) -> Level:
     if level.errors:
         raise SystemExit(f"a request failed: {level.errors[0]}")
     return level
+
+
+def memory_bytes(pid: int, field: str) -> int:
+    """Of a process and its descendants: VmHWM is the peak resident size, and VmRSS the present one. Linux only."""
+    pids = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    return sum(int(Path(f"/proc/{each}/status").read_text().split(f"{field}:")[1].split()[0]) for each in pids) << 10

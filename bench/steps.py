@@ -4,17 +4,18 @@ Kernels overlap, so each is charged the time from the end of the one before it t
 """
 
 import argparse
+import logging
 import random
 from collections import defaultdict
 
-import torch
 from torch.profiler import ProfilerActivity, profile
 
+from strata.flags import log_to_stdout
 from strata.messages import Admission, RunnerOptions, Sampling, Span, Step
 from strata.runner.devices import open_device
 from strata.runner.runner import Runner
 
-PAGES = 80  # for each sequence
+PAGES = 64  # for each sequence
 
 
 def step(runner: Runner, streams: int, start: int, count: int, sampling: Sampling) -> None:
@@ -34,7 +35,7 @@ def step(runner: Runner, streams: int, start: int, count: int, sampling: Samplin
 
 
 def report(runner: Runner, streams: int, start: int, count: int, sampling: Sampling) -> None:
-    for _ in range(3):
+    for _ in range(1 if count > 1 else 200 // streams):  # lets the expert slots settle
         step(runner, streams, start, count, sampling)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         step(runner, streams, start, count, sampling)
@@ -57,16 +58,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--vram", type=float)
+    parser.add_argument("-t", "--threads", type=int)
     args = parser.parse_args()
+    log_to_stdout()
+    logging.getLogger("strata").setLevel(logging.DEBUG)
     slots = max(args.streams)
-    runner = Runner(
-        RunnerOptions(args.model, context=slots * PAGES * 64, slots=slots, cache_ram=0), open_device("cuda", None)
+    options = RunnerOptions(
+        args.model,
+        context=slots * PAGES * 64,
+        slots=slots,
+        threads=args.threads,
+        cache_ram=0,
+        vram=args.vram,
+        expert_profile_save="none",
     )
+    runner = Runner(options, open_device("cuda", None))
     runner.warm_up()
-    with torch.inference_mode():
-        report(runner, 1, 0, 4096, Sampling())
-        for streams in args.streams:
-            report(runner, streams, 200, 1, Sampling(top_k=20, top_p=0.95))
+    for streams in args.streams:
+        report(runner, streams, 200, 1, Sampling(top_k=20, top_p=0.95))
+    report(runner, 1, 0, 4096, Sampling())
+    runner.save(closing=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,16 @@
-"""Command-line parsing whose complaints are one line."""
+"""What the programs share: command-line parsing whose complaints are one line, and the log."""
 
 import argparse
+import logging
 import math
+import sys
 from collections.abc import Callable
 from typing import NoReturn
+
+
+def log_to_stdout() -> None:
+    logging.basicConfig(stream=sys.stdout, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("strata").setLevel(logging.INFO)
 
 
 class Parser(argparse.ArgumentParser):

@@ -11,9 +11,19 @@ class RunnerOptions(Struct, frozen=True):
     model: str  # path of a GGUF file
     device: str = "auto"  # or "cpu", "cuda", "cuda:1"
     context: int | None = None  # tokens in the KV pool; None picks a size that fits, 0 is the trained size
-    slots: int = 16  # sequences that run at once
+    slots: int = 8  # sequences that run at once
     threads: int | None = None  # None is one for each physical core
     cache_ram: int = 4096  # MiB for checkpoints, and for pages evicted from a GPU
+    vram: float | None = None  # GiB for the whole process; None is what is free
+    plan_only: bool = False  # stop after planning
+    expert_share: float | None = None  # of the experts that get GPU slots; None is as many as fit
+    # The next three are measured at start if None.
+    hybrid_rows: int | None = None
+    pcie_frac: float | None = None
+    prefetch: int | None = None
+    deterministic: bool = False
+    expert_profile: str | None = None  # this and the next: a path, "none", or None for the model's own in the cache
+    expert_profile_save: str | None = None
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -30,6 +40,7 @@ class Ready(Struct, frozen=True, tag=True):
     recurrent: bool = False  # the model has per-sequence state, so a prefix is usable only at a checkpoint
     checkpoints: int = 0
     spare_pages: int = 0  # in RAM, for pages evicted from the device
+    least_rows: int = 32  # a smaller prefill chunk would take about as long
 
 
 class Failed(Struct, frozen=True, tag=True):

@@ -8,9 +8,11 @@ from strata.scheduler.request import Generation
 from strata.scheduler.scheduler import Scheduler
 from tests.backends import backend
 
+NO_PROFILE = {"expert_profile": "none", "expert_profile_save": "none"}
 
-def start(path, kernels, context=2048, slots=4, cache_ram=64):
-    options = RunnerOptions(str(path), context=context, slots=slots, cache_ram=cache_ram)
+
+def start(path, kernels, context=2048, slots=4, cache_ram=64, **more):
+    options = RunnerOptions(str(path), context=context, slots=slots, cache_ram=cache_ram, **{**NO_PROFILE, **more})
     return Runner(options, backend(kernels) if isinstance(kernels, str) else kernels)
 
 
@@ -25,7 +27,9 @@ def read(runner, tokens, counts):
     )
     for count in counts:
         step.spans.append(Span(1, start, count, tokens[start : start + count], True, pages))
-        logits.append(runner.launch(step).logits[0].cpu().clone())
+        outputs = runner.launch(step)
+        outputs.tokens()
+        logits.append(outputs.logits[0].cpu().clone())
         step, start, pages = Step([], [], []), start + count, []
         positions.append(start - 1)
     return torch.stack(logits), positions
@@ -54,11 +58,12 @@ class Session:
                 return generations
             outputs, logits = launched.pop(0)
             owners = [each.sequence.generation for each in self.scheduler.in_flight[0] if each.span.sample]
-            for owner, token, row in zip(owners, outputs.tokens(), logits, strict=False):
+            tokens = outputs.tokens()
+            for owner, token, row in zip(owners, tokens, logits, strict=False):
                 if token is not None:
                     owner.tokens.append(token.id)
                     owner.logits.append(row)
-            self.scheduler.complete(Result(outputs.tokens(), 1e-3))
+            self.scheduler.complete(Result(tokens, 1e-3))
 
 
 def divergences(expected, actual):

@@ -3,10 +3,10 @@
 import torch
 
 import strata.kernels.cpu._native as native
-from strata.experts.mailbox import Mailbox
 from strata.experts.placement import Placement
 from strata.kernels.cpu.kernels import CpuKernels, address
 from strata.kernels.interface import ExpertWeights
+from strata.kernels.mailbox import Mailbox
 
 
 class Dispatcher:

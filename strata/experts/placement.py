@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import strata.kernels.cpu._native as native
-from strata.experts.mailbox import ELSEWHERE, LATER, ROUTE, STREAM, UPLOAD
+from strata.kernels.mailbox import ELSEWHERE, LATER, ROUTE, STREAM, UPLOAD
 
 assert native.MAILBOX_CODES == (ROUTE, STREAM, UPLOAD, ELSEWHERE, LATER)
 

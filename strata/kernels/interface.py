@@ -21,6 +21,11 @@ PAGE_TOKENS = 64
 CONVOLUTION_TAPS = 4
 
 
+def padded_row(size: int) -> int:
+    """The bytes that a row of weights takes on a GPU."""
+    return size + -size % 16
+
+
 @dataclass(frozen=True)
 class Weight:
     """A matrix, or a stack of them, still quantised."""
@@ -58,6 +63,10 @@ class ExpertWeights:
     up: Weight
     down: Weight  # (experts, width, inner)
     activation: Activation
+
+    @property
+    def matrices(self) -> tuple[Weight, ...]:
+        return (self.gate, self.up, self.down) if self.gate else (self.up, self.down)
 
 
 @dataclass(frozen=True)
@@ -148,6 +157,7 @@ class Sequences:
 
 class Kernels(ABC):
     device: torch.device
+    reads_file_layout = True  # so a Weight may also be made from the file's bytes, without `place`
 
     @abstractmethod
     def place(self, *stored: StoredTensor) -> tuple[Weight, ...]:

@@ -6,19 +6,19 @@ from strata.kernels.interface import Activation, Activations, Batch, Heads, Rout
 from strata.models.layers.attention import Attention, rope_frequencies
 from strata.models.layers.decoder import Decoder, Layer, Scales
 from strata.models.layers.mlp import Mlp
-from strata.models.layers.moe import load_experts
+from strata.models.layers.moe import Router, load_experts
 from strata.models.loader import Count, Loader, Positive
 
 
 class Moe(Layer):
     def __init__(self, load: Loader, prefix: str, width: int) -> None:
-        count = load.config.get("expert_count", Count)
-        self.kernels, self.routing = load.kernels, Routing(count, load.config.get("expert_used_count", Count))
-        self.router = load.matrix(width, {f"{prefix}ffn_gate_inp.weight": count})
-        self.experts = load_experts(load, prefix, self.routing, width, Activation.SWIGLU)
+        routing = Routing(load.config.get("expert_count", Count), load.config.get("expert_used_count", Count))
+        self.router = Router(load, prefix, width, routing)
+        self.experts = load_experts(load, prefix, self.router, width, Activation.SWIGLU)
 
     def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
-        return (self.experts(x, *self.kernels.route(self.kernels.linear(x, self.router), self.routing, batch)),)
+        ids, weights, _ = self.router(x, batch)
+        return (self.experts.start(x, ids, weights, x, batch)(),)
 
 
 def llama(load: Loader) -> Decoder:

@@ -10,6 +10,7 @@ from msgspec import Meta
 from torch import Tensor
 
 from strata.errors import StrataError
+from strata.experts.layer import Experts
 from strata.kernels.interface import Kernels, Weight
 from strata.weights.metadata import REQUIRED, Metadata
 from strata.weights.stored import ModelFile, StoredTensor
@@ -25,6 +26,7 @@ class Loader:
         self.architecture = Metadata(file.metadata).get("general.architecture", str)
         self.config = Metadata(file.metadata, self.architecture, file.path.name)
         self.tensors, self.unused = dict(file.tensors), dict.fromkeys(file.tensors)
+        self.experts: list[Experts] = []  # in the order in which a step uses them
 
     def require(self, condition: bool, problem: str) -> None:
         if not condition:

@@ -6,7 +6,7 @@ from strata.kernels.interface import Activation, Activations, Batch, Heads, Recu
 from strata.models.layers.attention import Attention
 from strata.models.layers.decoder import Decoder, Layer
 from strata.models.layers.mlp import Mlp
-from strata.models.layers.moe import load_experts
+from strata.models.layers.moe import Router, load_experts
 from strata.models.layers.recurrent import Recurrent, load_taps
 from strata.models.loader import Count, Loader, Positive, Size
 
@@ -37,11 +37,10 @@ class Moe(Layer):
     """The routed experts may work in a narrower, latent space. The router and the shared expert never do."""
 
     def __init__(self, load: Loader, prefix: str, width: int, used: int) -> None:
-        config, router = load.config, f"{prefix}ffn_gate_inp.weight"
-        count = load.stored(router, None, width).shape[0]  # `expert_count` is only the largest
+        config = load.config
+        count = load.stored(f"{prefix}ffn_gate_inp.weight", None, width).shape[0]  # `expert_count` is only the largest
         load.require(config.get("expert_group_count", int, 1) <= 1, "routing by groups of experts is not supported")
-        self.kernels, self.router = load.kernels, load.matrix(width, {router: count})
-        self.routing = Routing(
+        routing = Routing(
             count,
             used,
             sigmoid=True,
@@ -49,20 +48,22 @@ class Moe(Layer):
             normalised=config.get("expert_weights_norm", bool, False),
             scale=config.get("expert_weights_scale", float, 0.0) or 1.0,
         )
+        self.kernels, self.router = load.kernels, Router(load, prefix, width, routing)
         latent = config.get("moe_latent_size", Size, 0)
         self.narrow = load.matrix(width, {f"{prefix}ffn_latent_down.weight": latent}) if latent else ()
         self.widen = load.matrix(latent, {f"{prefix}ffn_latent_up.weight": width}) if latent else ()
-        self.experts = load_experts(load, prefix, self.routing, latent or width, Activation.RELU2)
+        self.experts = load_experts(load, prefix, self.router, latent or width, Activation.RELU2)
         self.shared = Mlp(load, prefix, width, Activation.RELU2, "_shexp")
 
     def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
         kernels = self.kernels
-        ids, weights = kernels.route(kernels.linear(x, self.router), self.routing, batch)
+        ids, weights, _ = self.router(x, batch)
         latent = kernels.activate(kernels.linear(x, self.narrow), Activation.IDENTITY) if self.narrow else x
-        routed = self.experts(latent, ids, weights)
+        finish = self.experts.start(latent, ids, weights, x, batch)
+        shared, routed = self.shared(x, batch), finish()
         if self.widen:
             routed = kernels.linear(kernels.activate(routed, Activation.IDENTITY), self.widen)
-        return routed, *self.shared(x, batch)
+        return routed, *shared
 
 
 def nemotron_h(load: Loader) -> Decoder:

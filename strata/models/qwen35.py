@@ -7,7 +7,7 @@ from strata.kernels.interface import Activation, Activations, Batch, Heads, Recu
 from strata.models.layers.attention import Attention, rope_frequencies
 from strata.models.layers.decoder import Decoder, Layer
 from strata.models.layers.mlp import Mlp
-from strata.models.layers.moe import load_experts
+from strata.models.layers.moe import Router, load_experts
 from strata.models.layers.recurrent import Recurrent, load_taps
 from strata.models.loader import Count, Loader, Positive
 
@@ -50,17 +50,17 @@ def attention(load: Loader, prefix: str, width: int, eps: float) -> Layer:
 
 class Moe(Layer):
     def __init__(self, load: Loader, prefix: str, width: int) -> None:
-        self.kernels = load.kernels
-        self.routing = Routing(load.config.get("expert_count", Count), load.config.get("expert_used_count", Count))
+        routing = Routing(load.config.get("expert_count", Count), load.config.get("expert_used_count", Count))
         # The shared expert's gate is one more row of the router.
-        router = load.stored(f"{prefix}ffn_gate_inp.weight", self.routing.experts, width)
-        self.router = load.kernels.place(router, load.row(f"{prefix}ffn_gate_inp_shexp.weight", width))
-        self.experts = load_experts(load, prefix, self.routing, width, Activation.SWIGLU)
+        self.router = Router(load, prefix, width, routing, load.row(f"{prefix}ffn_gate_inp_shexp.weight", width))
+        self.experts = load_experts(load, prefix, self.router, width, Activation.SWIGLU)
         self.shared = Mlp(load, prefix, width, Activation.SWIGLU, "_shexp")
 
     def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
-        logits = self.kernels.linear(x, self.router)
-        return self.experts(x, *self.kernels.route(logits, self.routing, batch)), *self.shared(x, batch, gates=logits)
+        ids, weights, logits = self.router(x, batch)
+        finish = self.experts.start(x, ids, weights, x, batch)
+        shared = self.shared(x, batch, gates=logits)
+        return finish(), *shared
 
 
 def qwen35(load: Loader) -> Decoder:

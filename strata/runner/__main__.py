@@ -1,24 +1,28 @@
 """The runner process: Steps in, Results out, until the server closes the socket."""
 
 import gc
+import os
 import select
 import socket
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
 from msgspec import msgpack
 
 from strata.errors import StrataError
+from strata.flags import log_to_stdout
 from strata.messages import Failed, Result, RunnerOptions, Step
 from strata.runner.devices import open_device
 from strata.runner.outputs import Outputs
 from strata.runner.runner import Runner
 from strata.runner.wire import HEADER, frame
 
-POLL_SECONDS = 5e-5
+IDLE_SECONDS = 2.0
+POLL_SECONDS = 5e-5, 1e-3  # a tenth of a step, within these bounds
 M = TypeVar("M")
 
 
@@ -39,34 +43,42 @@ def receive(link: socket.socket, type: type[M]) -> M:
 def serve(link: socket.socket, runner: Runner) -> None:
     """Launches each Step as soon as it comes, even while the one before is running."""
     launched: deque[tuple[Outputs, float]] = deque()
-    last_finish = 0.0
+    last_finish, poll = 0.0, POLL_SECONDS[0]
     while True:
         if launched and launched[0][0].arrived():
             outputs, began = launched.popleft()
             began, last_finish = max(began, last_finish), time.perf_counter()
             link.sendall(frame(Result(outputs.tokens(), last_finish - began)))
-        elif not launched or select.select([link], [], [], POLL_SECONDS)[0]:
+            poll = min(max((last_finish - began) / 10, POLL_SECONDS[0]), POLL_SECONDS[1])
+        elif select.select([link], [], [], poll if launched else IDLE_SECONDS)[0]:
             step, began = receive(link, Step), time.perf_counter()
             launched.append((runner.launch(step), began))
+        elif not launched:
+            runner.save()
 
 
 def run(link: socket.socket) -> None:
     try:
         options = receive(link, RunnerOptions)
         runner = Runner(options, open_device(options.device, options.threads))
-        runner.warm_up()
+        if not options.plan_only:
+            runner.warm_up()
         gc.freeze()  # a full collection over torch's objects would stall the streams
         link.sendall(frame(runner.ready))
-        serve(link, runner)
+        with suppress(ConnectionError):
+            serve(link, runner)
+        runner.save(closing=True)
+        os._exit(0)  # sooner than by unpinning and unmapping tens of gigabytes
     except StrataError as error:
         link.sendall(frame(Failed(str(error))))
     except torch.OutOfMemoryError:
-        link.sendall(frame(Failed("the GPU is out of memory: use a smaller file, lower -c or -np, or --device cpu")))
+        link.sendall(frame(Failed("the GPU is out of memory: if other programs use it too, set --vram")))
     except MemoryError:
         link.sendall(frame(Failed("there is not enough RAM: use a smaller file, or lower -c, -np or --cache-ram")))
 
 
 if __name__ == "__main__":
+    log_to_stdout()
     try:
         run(socket.socket(fileno=int(sys.argv[1])))
     except ConnectionError:

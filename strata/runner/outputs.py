@@ -1,5 +1,7 @@
 """A launched step's results, on their way to the host."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,10 +9,10 @@ from strata.messages import MAX_TOP_LOGPROBS, Token
 
 
 class Outputs:
-    def __init__(self, logits: Tensor, drawn: Tensor, wanted: list[int | None]) -> None:
+    def __init__(self, logits: Tensor, drawn: Tensor, wanted: list[int | None], on_arrival: Callable[[], None]) -> None:
         """`wanted` has each output's `Sampling.logprobs`."""
         self.logits = logits  # valid until the next step runs
-        self.wanted = wanted
+        self.wanted, self.on_arrival = wanted, on_arrival
         tensors = [drawn]
         if any(count is not None for count in wanted):
             logprobs = logits.log_softmax(1)
@@ -23,8 +25,10 @@ class Outputs:
         return self.event is None or self.event.query()
 
     def tokens(self) -> list[Token | None]:
+        """Waits for them. Call it once."""
         if self.event is not None:
             self.event.synchronize()
+        self.on_arrival()
         drawn, *logprobs = (tensor.tolist() for tensor in self.tensors)
         tokens: list[Token | None] = []
         for index, count in enumerate(self.wanted):

@@ -12,6 +12,7 @@ from strata.errors import RunnerError
 from strata.messages import Failed, Ready, Result, RunnerOptions, Step
 from strata.runner.wire import HEADER, frame
 
+CLOSING_SECONDS = 5
 DECODER = msgpack.Decoder(Ready | Result | Failed)
 
 
@@ -20,6 +21,7 @@ class RunnerProcess:
         self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self.process, self._reader, self._writer = process, reader, writer
+        self._started = False
 
     @classmethod
     async def spawn(cls, options: RunnerOptions) -> "RunnerProcess":
@@ -36,6 +38,7 @@ class RunnerProcess:
     async def ready(self) -> Ready:
         message = await self._receive()
         assert isinstance(message, Ready)
+        self._started = True
         return message
 
     def send(self, step: Step) -> None:
@@ -49,6 +52,8 @@ class RunnerProcess:
 
     async def close(self) -> None:
         self._writer.close()
+        with suppress(TimeoutError):  # one that has served saves its expert profile first
+            await asyncio.wait_for(self.process.wait(), CLOSING_SECONDS if self._started else 0)
         with suppress(ProcessLookupError):
             self.process.kill()
         await self.process.wait()

@@ -28,7 +28,7 @@ class Launched:
 
 class Scheduler:
     def __init__(self, ready: Ready) -> None:
-        self.cache, self.budget = PrefixCache(ready), Budget(ready.max_rows)
+        self.cache, self.budget = PrefixCache(ready), Budget(ready.max_rows, ready.least_rows)
         self.free_slots = list(reversed(range(ready.slots)))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first

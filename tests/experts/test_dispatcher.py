@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from strata.experts.dispatcher import Dispatcher
-from strata.experts.mailbox import ELSEWHERE, ROUTE, STREAM, Mailbox
 from strata.experts.placement import Placement
 from strata.kernels.cpu import CpuKernels
 from strata.kernels.interface import Activation, Activations, ExpertWeights
+from strata.kernels.mailbox import ELSEWHERE, ROUTE, STREAM, Mailbox
 from strata.kernels.reference import ReferenceKernels
 from strata.weights.stored import QuantType as Q
 from tests.kernels.weights import random_weight

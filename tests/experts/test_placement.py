@@ -7,8 +7,8 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from strata.experts.mailbox import ELSEWHERE, LATER, UPLOAD
 from strata.experts.placement import Placement
+from strata.kernels.mailbox import ELSEWHERE, LATER, UPLOAD
 
 LAYERS = [(16, 0), (12, 1), (16, 0), (24, 0), (12, 1)]
 

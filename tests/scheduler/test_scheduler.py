@@ -134,7 +134,7 @@ def test_cache_prompt_off_computes_everything():
 
 
 def test_the_prefill_budget_follows_measured_costs():
-    budget = Budget(4096)
+    budget = Budget(4096, 32)
     for _ in range(40):
         budget.observe(0, 0.002)
         budget.observe(500, 0.002 + 500 * 1e-4)

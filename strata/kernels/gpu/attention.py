@@ -116,7 +116,8 @@ def attend_rows(
 @triton.jit
 def merge_splits(
     out: tl.tuple, partials: tl.tensor, log_masses: tl.tensor, qkv: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    slots: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, start = tl.program_id(0), tl.program_id(1) * BLOCK
     split, columns = tl.arange(0, 8)[:, None], start + tl.arange(0, BLOCK)
@@ -161,7 +162,8 @@ def attend_spans(
         last = tl.where(slot < 0, 0, tl.cdiv(position + tl.minimum(start + ROWS, count), PAGE))
         total, _, mass = attend_pages(
             tl.load(queries + at, inside, 0.0), position + offset, scale,
-            pages + head // (QUERIES // KEYS) * 2 * PAGE * SIZE, table + slot * TABLE_STRIDE, 0, last, PAGE_STRIDE, SIZE,
+            pages + head // (QUERIES // KEYS) * 2 * PAGE * SIZE, table + slot * TABLE_STRIDE, 0, last, PAGE_STRIDE,
+            SIZE,
         )  # fmt: skip
         total /= tl.maximum(mass, 1e-30)[:, None]
         tl.store(

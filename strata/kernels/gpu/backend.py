@@ -1,12 +1,13 @@
 """The kernel interface on the GPU: allocates results, and picks kernels and grids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import groupby
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.language import constexpr
 
 from strata.kernels.gpu import attention, gemm, matvec, recurrence, rowwise, sampling
 from strata.kernels.gpu.activations import MATVEC_ROWS, allocate, pointers
@@ -34,15 +35,24 @@ def describe(weight: Weight) -> tuple[str, int, int, int]:
     return weight.type.name, weight.width, weight.outputs, weight.data.shape[-1]
 
 
-def describe_first(experts: ExpertWeights) -> tuple[Any, ...]:
-    """What the kernels take of the gate, if there is one, and the up projection."""
-    gate, up = experts.gate, experts.up
-    if gate is None:
-        return None, up.data, None, None, *describe(up)
-    return gate.data, up.data, gate.type.name, gate.data.shape[-1], *describe(up)
+class Stack(NamedTuple):
+    """A stack of expert matrices, as kernels take it."""
+
+    data: Tensor
+    kind: constexpr  # the quant type
+    width: constexpr
+    outputs: constexpr
+    stride: constexpr
+    expert_stride: constexpr
+
+
+def stack(weight: Weight) -> Stack:
+    return Stack(weight.data, *map(constexpr, (*describe(weight), weight.data.stride(0))))
 
 
 class GpuKernels(Kernels):
+    reads_file_layout = False
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.launch, self.tiles = Launcher(), Tiles()
@@ -62,6 +72,13 @@ class GpuKernels(Kernels):
 
     def compile(self, steps: Callable[[], object]) -> None:
         self.launch.compile(steps)
+
+    def working_bytes(self, step: Callable[[], object]) -> int:
+        """The most memory that the step's buffers hold at once. Runs no kernel."""
+        torch.cuda.reset_peak_memory_stats(self.device)
+        with self.launch.instead("skip"):
+            step()
+        return torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         return self.launch.record(step)
@@ -117,7 +134,7 @@ class GpuKernels(Kernels):
                 halves = self.empty(weight.outputs, weight.width, dtype=torch.float16)
                 grid = (cdiv(weight.width, 1024), cdiv(weight.outputs, 4))
                 self.launch(gemm.unpack_matrix, grid, halves, weight.data, *describe(weight), 4, 1024)
-                if not self.launch.only_compile:
+                if self.launch.mode == "run":
                     torch.mm(x.values, halves.T, out_dtype=torch.float32, out=out[:, start : start + weight.outputs])
             else:
                 tile = self.tiles.gemm(weight, rows)
@@ -130,8 +147,8 @@ class GpuKernels(Kernels):
         rows, parts, width = len(x), x.shape[1:-1].numel(), x.shape[-1] // (1 + activation.gated)
         out, block = self.activations(rows, width), 128 if rows <= MATVEC_ROWS else 1024
         self.launch(
-            rowwise.activate, (rows, cdiv(width, block)), pointers(out), x, gates, 0 if gates is None else gates.shape[1],
-            activation.value, parts, width, block,
+            rowwise.activate, (rows, cdiv(width, block)), pointers(out), x, gates,
+            0 if gates is None else gates.shape[1], activation.value, parts, width, block,
         )  # fmt: skip
         return out
 
@@ -211,34 +228,42 @@ class GpuKernels(Kernels):
         )  # fmt: skip
         return ids, weights
 
-    def experts(self, x: Activations, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
-        (rows, used), routes, gate, up, down = ids.shape, ids.numel(), experts.gate, experts.up, experts.down
-        out = self.empty(rows, used, down.outputs)
-        first = (*describe_first(experts), used, experts.activation.value)
-        second = (weights, down.data, *describe(down))
+    def experts(
+        self,
+        x: Activations,
+        ids: Tensor,
+        weights: Tensor,
+        experts: ExpertWeights,
+        passes: Iterable[Tensor | None] = (None,),
+        count: int = 0,
+    ) -> Tensor:
+        """If `experts` is a pool of slots, each pass has the mailbox's `slots` for the layer's `count` experts."""
+        (rows, used), routes, count = ids.shape, ids.numel(), count or len(experts.up.data)
+        gate, up, down = experts.gate, experts.up, experts.down
+        out, first = self.empty(rows, used, down.outputs), (gate and stack(gate), stack(up), experts.activation.value)
         if rows <= MATVEC_ROWS:
             inner = pointers(allocate(routes, up.outputs, True, self.device))
-            tile = self.tiles.expert_up(up, next_power_of_2(rows) * used)
-            grid = (routes, cdiv(up.outputs, tile["TILE"]))
-            self.launch(matvec.expert_up, grid, inner, pointers(x), ids, *first, **tile)
-            tile = self.tiles.expert_down(down)
-            self.launch(
-                matvec.expert_down, (routes, cdiv(down.outputs, tile["TILE"])), out, inner, ids, *second, **tile
-            )
+            for slots in passes:
+                tile = self.tiles.expert_up(up, next_power_of_2(rows) * used)
+                grid = (routes, cdiv(up.outputs, tile["TILE"]))
+                self.launch(matvec.expert_up, grid, inner, pointers(x), ids, slots, *first, used, **tile)
+                tile = self.tiles.expert_down(down)
+                grid = (routes, cdiv(down.outputs, tile["TILE"]))
+                self.launch(matvec.expert_down, grid, out, inner, ids, slots, weights, stack(down), **tile)
             return out
 
-        count, places = len(up.data), gemm.shuffled_width(down.type.name, down.width)
         groups = self.empty(routes + count * rows, dtype=torch.int32), self.empty(count + 1, dtype=torch.int32)
         self.launch(gemm.group_routes, (count + 1,), *groups, ids, routes, used, 2048, num_warps=8)
         inputs = self.shuffled(x, up), self.shuffled(x, gate) if gate and gate.type != up.type else None
-        halves = self.empty(routes, places, dtype=torch.float16)
-        for kernel, weight, outputs, front, back in (
-            (gemm.grouped_up, up, places, (halves, *inputs, down.type.name), first),
-            (gemm.grouped_down, down, down.outputs, (out, halves), (*second, used)),
-        ):
-            tile = self.tiles.grouped(weight, next_power_of_2(rows) * used // count)
-            grid = (cdiv(outputs, tile["TILE"]), min(routes, routes // tile["ROWS"] + count + 1))
-            self.launch(kernel, grid, *front, *groups, routes, *back, count, **tile)
+        halves = self.empty(routes, gemm.shuffled_width(down.type.name, down.width), dtype=torch.float16)
+        for slots in passes:
+            for kernel, weight, target, args in (
+                (gemm.grouped_up, up, halves, (*inputs, *first, down.type.name)),
+                (gemm.grouped_down, down, out, (halves, weights, stack(down))),
+            ):
+                tile = self.tiles.grouped(weight, next_power_of_2(rows) * used // count)
+                grid = (cdiv(target.shape[-1], tile["TILE"]), min(routes, routes // tile["ROWS"] + count + 1))
+                self.launch(kernel, grid, target, *args, *groups, slots, routes, used, count, **tile)
         return out
 
     def sample(self, logits: Tensor, batch: Batch, sequences: Sequences) -> Tensor:

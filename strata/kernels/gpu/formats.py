@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.kernels.gpu.intrinsics import pick_bytes, quarters, scaled_halves, signed_byte
+from strata.kernels.interface import padded_row
 from strata.weights.stored import QuantType, StoredTensor
 
 PIECE_BYTES = 64 << 20
@@ -55,11 +56,7 @@ def copy_layout(type: QuantType, source: Tensor) -> CopyLayout:
     for start, end in FIELDS[type]:
         fields.append(words(start, end - start, plane))
         plane += (end - start) * (row // block)
-    return CopyLayout._make((*words(source.stride(0), outputs * row, row, padded(row), block), tuple(fields)))
-
-
-def padded(row_bytes: int) -> int:
-    return row_bytes + -row_bytes % 16
+    return CopyLayout._make((*words(source.stride(0), outputs * row, row, padded_row(row), block), tuple(fields)))
 
 
 def upload(stored: StoredTensor, device: torch.device) -> Tensor:
@@ -67,7 +64,7 @@ def upload(stored: StoredTensor, device: torch.device) -> Tensor:
     with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
         rows = torch.from_numpy(stored.data).flatten(0, -2)
     fields, size = FIELDS[stored.type], rows.shape[1]
-    out = torch.zeros(len(rows), padded(size), dtype=torch.uint8, device=device)
+    out = torch.zeros(len(rows), padded_row(size), dtype=torch.uint8, device=device)
     step = max(1, PIECE_BYTES // size)
     for piece, target in zip(rows.split(step), out.split(step), strict=True):
         # Torch fills pinned memory on all its threads, which is several times faster than the driver's own staging.

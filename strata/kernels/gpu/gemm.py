@@ -7,10 +7,10 @@ weights between threads costs several times the product. So they stay, and the i
 import triton
 import triton.language as tl
 
-from strata.kernels.gpu.activations import activated, saturate
+from strata.kernels.gpu.activations import SWIGLU, activated, saturate
 from strata.kernels.gpu.formats import first_run, is_float, load_tile, load_units, run_gap
 from strata.kernels.gpu.intrinsics import await_inputs
-from strata.kernels.gpu.matvec import weight_rows
+from strata.kernels.gpu.matvec import find_slot, weight_rows
 
 DEPTH = tl.constexpr(128)  # every type's units stay within aligned runs of this many columns
 
@@ -129,14 +129,10 @@ def group_routes(
 
 @triton.jit
 def find_tile(
-    lists: tl.tensor,
-    counts: tl.tensor,
-    routes: tl.tensor,
-    USED: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> tuple:
-    """This program's expert, its routes and which of them are real. Programs past the last tile get EXPERTS or more."""
+    lists: tl.tensor, counts: tl.tensor, slots: tl.tensor, routes: tl.tensor, USED: tl.constexpr,
+    EXPERTS: tl.constexpr, ROWS: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """This program's slot, its routes and which of them are real. Programs past the last tile get the slot -2."""
     index = tl.arange(0, triton.next_power_of_2(EXPERTS + 1))
     tiles = tl.cdiv(tl.load(counts + index, index <= EXPERTS, 0), ROWS)
     passed = tl.cumsum(tiles, 0) <= tl.program_id(1)
@@ -144,53 +140,59 @@ def find_tile(
     place = (tl.program_id(1) - tl.sum(tl.where(passed, tiles, 0))) * ROWS + tl.arange(0, ROWS)
     real = place < tl.load(counts + expert + 1, expert < EXPERTS, 0)
     mine = lists + tl.where(expert < 0, 0, routes + expert * (routes // USED))
-    return expert.to(tl.int64), tl.load(mine + place, real, 0), real
+    slot = tl.where(expert < EXPERTS, find_slot(slots, tl.minimum(expert, EXPERTS - 1)), -2)
+    return slot, tl.load(mine + place, real, 0), real
+
+
+@triton.jit
+def inner_rows(
+    W: tl.tuple, slot: tl.tensor, first: tl.tensor, DOWN_TYPE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Chosen so that the products come out shuffled for the down projection."""
+    outputs = shuffled_columns(first + loading_order(TILE, W.kind), DOWN_TYPE)
+    return weight_rows(W.data + slot * W.expert_stride, outputs, W.outputs, W.stride)
 
 
 @triton.jit(do_not_specialize=["routes"])
 def grouped_up(
-    out: tl.tensor, x: tl.tensor, gate_x: tl.tensor, DOWN_TYPE: tl.constexpr, lists: tl.tensor, counts: tl.tensor,
-    routes: int, gate: tl.tensor, up: tl.tensor, GATE_TYPE: tl.constexpr, GATE_STRIDE: tl.constexpr, TYPE: tl.constexpr,
-    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, USED: tl.constexpr, ACTIVATION: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, gate_x: tl.tensor, gate: tl.tuple, up: tl.tuple, ACTIVATION: tl.constexpr,
+    DOWN_TYPE: tl.constexpr, lists: tl.tensor, counts: tl.tensor, slots: tl.tensor, routes: int, USED: tl.constexpr,
     EXPERTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Its outputs come out shuffled for the down projection. `gate_x` is None if the gate can read `x`."""
-    PLACES: tl.constexpr = shuffled_width(DOWN_TYPE, OUTPUTS)
+    """`gate_x` is None if the gate can read `x`."""
+    PLACES: tl.constexpr = shuffled_width(DOWN_TYPE, up.outputs)
     await_inputs()
-    expert, route, real = find_tile(lists, counts, routes, USED, EXPERTS, ROWS)
-    if (expert >= 0) & (expert < EXPERTS):
+    slot, route, real = find_tile(lists, counts, slots, routes, USED, EXPERTS, ROWS)
+    if slot >= 0:
         first, row = tl.program_id(0) * TILE, route // USED
-        outputs = shuffled_columns(first + loading_order(TILE, TYPE), DOWN_TYPE)
-        up_rows = weight_rows(up + expert * OUTPUTS * STRIDE, outputs, OUTPUTS, STRIDE)
-        if gate is not None:
-            outputs = shuffled_columns(first + loading_order(TILE, GATE_TYPE), DOWN_TYPE)
-            gate_rows = weight_rows(gate + expert * OUTPUTS * GATE_STRIDE, outputs, OUTPUTS, GATE_STRIDE)
+        up_rows = inner_rows(up, slot, first, DOWN_TYPE, TILE)
+        gate_rows = up_rows if ACTIVATION != SWIGLU else inner_rows(gate, slot, first, DOWN_TYPE, TILE)
         gates, ups = tl.zeros((TILE, ROWS), tl.float32), tl.zeros((TILE, ROWS), tl.float32)
-        for start in range(0, WIDTH, DEPTH):
-            inputs = load_inputs(x, row, start, TYPE, WIDTH)
-            ups = accumulate(ups, up_rows, inputs, start, TYPE, WIDTH)
-            if gate is not None:
+        for start in range(0, up.width, DEPTH):
+            inputs = load_inputs(x, row, start, up.kind, up.width)
+            ups = accumulate(ups, up_rows, inputs, start, up.kind, up.width)
+            if ACTIVATION == SWIGLU:
                 if gate_x is not None:
-                    inputs = load_inputs(gate_x, row, start, GATE_TYPE, WIDTH)
-                gates = accumulate(gates, gate_rows, inputs, start, GATE_TYPE, WIDTH)
+                    inputs = load_inputs(gate_x, row, start, gate.kind, up.width)
+                gates = accumulate(gates, gate_rows, inputs, start, gate.kind, up.width)
         place = (first + tl.arange(0, TILE))[:, None]
-        inner = tl.where(shuffled_columns(place, DOWN_TYPE) < OUTPUTS, activated(gates, ups, ACTIVATION), 0.0)
+        inner = tl.where(shuffled_columns(place, DOWN_TYPE) < up.outputs, activated(gates, ups, ACTIVATION), 0.0)
         tl.store(out + place + route.to(tl.int64) * PLACES, saturate(inner), (place < PLACES) & real)
 
 
 @triton.jit(do_not_specialize=["routes"])
 def grouped_down(
-    out: tl.tensor, x: tl.tensor, lists: tl.tensor, counts: tl.tensor, routes: int, weights: tl.tensor, down: tl.tensor,
-    TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, USED: tl.constexpr,
-    EXPERTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    out: tl.tensor, x: tl.tensor, weights: tl.tensor, down: tl.tuple, lists: tl.tensor, counts: tl.tensor,
+    slots: tl.tensor, routes: int, USED: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs()
-    expert, route, real = find_tile(lists, counts, routes, USED, EXPERTS, ROWS)
+    slot, route, real = find_tile(lists, counts, slots, routes, USED, EXPERTS, ROWS)
     first = tl.program_id(0) * TILE
     outputs = (first + tl.arange(0, TILE))[:, None]
-    at, inside = out + outputs + route.to(tl.int64) * OUTPUTS, (outputs < OUTPUTS) & real
-    if expert < 0:
-        tl.store(at, 0.0, inside)
-    elif expert < EXPERTS:
-        total = product(down + expert * OUTPUTS * STRIDE, x, route, first, TYPE, WIDTH, OUTPUTS, STRIDE, TILE)
+    at, inside = out + outputs + route.to(tl.int64) * down.outputs, (outputs < down.outputs) & real
+    if slot >= 0:
+        matrix = down.data + slot * down.expert_stride
+        total = product(matrix, x, route, first, down.kind, down.width, down.outputs, down.stride, TILE)
         tl.store(at, total * tl.load(weights + route), inside)
+    elif slot == -1:
+        tl.store(at, 0.0, inside)

@@ -1,8 +1,9 @@
 """Compiling, launching and recording Triton kernels on one device."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -15,20 +16,27 @@ from strata.kernels.interface import T
 
 class Launcher:
     def __init__(self) -> None:
-        self.only_compile = False
+        self.mode = "run"  # or "compile", or "skip"
+        self.after_join = False  # the next kernel also follows another stream, and must not start early
         self.overlap = cuda_capability_geq(9)  # see `await_inputs`
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        if all(grid):
-            kernel.run(*args, grid=grid, warmup=self.only_compile, launch_pdl=self.overlap, **options)
+        if all(grid) and self.mode != "skip":
+            early, self.after_join = self.overlap and not self.after_join, False
+            kernel.run(*args, grid=grid, warmup=self.mode == "compile", launch_pdl=early, **options)
+
+    @contextmanager
+    def instead(self, mode: str) -> Iterator[None]:
+        self.mode = mode
+        try:
+            yield
+        finally:
+            self.mode = "run"
 
     def compile(self, steps: Callable[[], object]) -> None:
-        self.only_compile = True
-        try:
-            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads, triton.AsyncCompileMode(threads):
-                steps()
-        finally:
-            self.only_compile = False
+        threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        with self.instead("compile"), threads, triton.AsyncCompileMode(threads):
+            steps()
 
     @cached_property
     def graph_memory(self) -> Any:

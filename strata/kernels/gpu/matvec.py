@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from strata.kernels.gpu.activations import activated, emit
+from strata.kernels.gpu.activations import SWIGLU, activated, emit
 from strata.kernels.gpu.formats import first_run, four_words, has_shift, is_float, load_tile, run_gap, unpack
 from strata.kernels.gpu.intrinsics import await_inputs, dot16, prefetch
 
@@ -88,11 +88,6 @@ def dot_rows(
 
 
 @triton.jit
-def in_order(sums: tl.tuple) -> tl.tensor:
-    return tl.ravel(tl.trans(sums[0]))
-
-
-@triton.jit
 def matvec(
     out: tl.tensor, x: tl.tuple, matrix: tl.tensor, OUT_STRIDE: tl.constexpr, OUT_START: tl.constexpr,
     TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr,
@@ -115,10 +110,30 @@ def matvec(
 
 
 @triton.jit
+def find_slot(slots: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    """Where an expert is in its stack. At -1 its routes give zeros, and below that another pass computes them."""
+    return (expert if slots is None else tl.load(slots + expert, expert >= 0, -1)).to(tl.int64)
+
+
+@triton.jit
+def prefetch_expert(W: tl.tuple, slot: tl.tensor, start: tl.tensor, TILE: tl.constexpr) -> None:
+    prefetch_tile(W.data + slot * W.expert_stride, start, W.outputs, W.stride, TILE)
+
+
+@triton.jit
+def dot_expert(
+    W: tl.tuple, slot: tl.tensor, start: tl.tensor, x: tl.tuple, row: tl.tensor, TILE: tl.constexpr,
+    LANES: tl.constexpr, WARPS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    matrix = W.data + slot * W.expert_stride
+    sums = dot_rows(matrix, start, x, row, W.kind, W.width, W.outputs, W.stride, 1, TILE, LANES, WARPS)
+    return tl.ravel(tl.trans(sums[0]))
+
+
+@triton.jit
 def expert_up(
-    out: tl.tuple, x: tl.tuple, ids: tl.tensor, gate: tl.tensor, up: tl.tensor, GATE_TYPE: tl.constexpr,
-    GATE_STRIDE: tl.constexpr, TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr,
-    USED: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, num_warps: tl.constexpr,
+    out: tl.tuple, x: tl.tuple, ids: tl.tensor, slots: tl.tensor, gate: tl.tuple, up: tl.tuple,
+    ACTIVATION: tl.constexpr, USED: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, num_warps: tl.constexpr,
 ) -> None:  # fmt: skip
     """One route's inner activations. TILE is a multiple of 32, so that a program can quantise its own.
 
@@ -126,36 +141,28 @@ def expert_up(
     """
     route, start = tl.program_id(0), tl.program_id(1) * TILE
     await_inputs()
-    expert, row = tl.load(ids + route).to(tl.int64), route // USED
-    if expert >= 0:
-        matrix = up + expert * OUTPUTS * STRIDE
-        prefetch_tile(matrix, start, OUTPUTS, STRIDE, TILE)
-        if gate is not None:
-            prefetch_tile(gate + expert * OUTPUTS * GATE_STRIDE, start, OUTPUTS, GATE_STRIDE, TILE)
-        ups = in_order(dot_rows(matrix, start, x, row, TYPE, WIDTH, OUTPUTS, STRIDE, 1, TILE, LANES, num_warps))
-        gates = ups
-        if gate is not None:
-            matrix = gate + expert * OUTPUTS * GATE_STRIDE
-            gates = in_order(
-                dot_rows(matrix, start, x, row, GATE_TYPE, WIDTH, OUTPUTS, GATE_STRIDE, 1, TILE, LANES, num_warps)
-            )
-        emit(out, route, start, activated(gates, ups, ACTIVATION), OUTPUTS)
+    slot, row = find_slot(slots, tl.load(ids + route)), route // USED
+    if slot >= 0:
+        prefetch_expert(up, slot, start, TILE)
+        if ACTIVATION == SWIGLU:
+            prefetch_expert(gate, slot, start, TILE)
+        ups = dot_expert(up, slot, start, x, row, TILE, LANES, num_warps)
+        gates = ups if ACTIVATION != SWIGLU else dot_expert(gate, slot, start, x, row, TILE, LANES, num_warps)
+        emit(out, route, start, activated(gates, ups, ACTIVATION), up.outputs)
 
 
 @triton.jit
 def expert_down(
-    out: tl.tensor, x: tl.tuple, ids: tl.tensor, weights: tl.tensor, down: tl.tensor, TYPE: tl.constexpr,
-    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr,
-    num_warps: tl.constexpr,
+    out: tl.tensor, x: tl.tuple, ids: tl.tensor, slots: tl.tensor, weights: tl.tensor, down: tl.tuple,
+    TILE: tl.constexpr, LANES: tl.constexpr, num_warps: tl.constexpr,
 ) -> None:  # fmt: skip
     route, start = tl.program_id(0), tl.program_id(1) * TILE
-    outputs, expert, weight = start + tl.arange(0, TILE), tl.load(ids + route).to(tl.int64), tl.load(weights + route)
-    matrix = down + expert * OUTPUTS * STRIDE
-    if expert >= 0:
-        prefetch_tile(matrix, start, OUTPUTS, STRIDE, TILE)
+    outputs, slot, weight = start + tl.arange(0, TILE), find_slot(slots, tl.load(ids + route)), tl.load(weights + route)
+    at, inside = out + route * down.outputs + outputs, outputs < down.outputs
+    if slot >= 0:
+        prefetch_expert(down, slot, start, TILE)
     await_inputs()
-    if expert >= 0:
-        result = in_order(dot_rows(matrix, start, x, route, TYPE, WIDTH, OUTPUTS, STRIDE, 1, TILE, LANES, num_warps))
-        tl.store(out + route * OUTPUTS + outputs, result * weight, outputs < OUTPUTS)
-    else:
-        tl.store(out + route * OUTPUTS + outputs, 0.0, outputs < OUTPUTS)
+    if slot >= 0:
+        tl.store(at, dot_expert(down, slot, start, x, route, TILE, LANES, num_warps) * weight, inside)
+    elif slot == -1:
+        tl.store(at, 0.0, inside)

@@ -89,7 +89,8 @@ def convolve(
 
 @triton.jit
 def gates(
-    x: tl.tensor, step_bias: tl.tensor, rates: tl.tensor, row: tl.tensor, inside: tl.tensor, head: tl.tensor, L: tl.tuple
+    x: tl.tensor, step_bias: tl.tensor, rates: tl.tensor, row: tl.tensor, inside: tl.tensor, head: tl.tensor,
+    L: tl.tuple,
 ) -> tuple:  # fmt: skip
     """The logarithm of the decay, and the strength of writing. Outside, the memory stays as it is."""
     at = x + row * L.row + L.width + L.channels + head

@@ -36,6 +36,7 @@ class Decoder:
         self.layers = [(load.floats(norm, width), layer) for norm, layer in layers]
         self.final_norm = load.floats("output_norm.weight", width) * self.scales.logits
         self.head = load.matrix(width, {"output.weight": self.vocab}) if load.has("output.weight") else self.embedding
+        self.experts = load.experts
         self.states = [state for _, layer in layers for state in layer.states]
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -1,4 +1,4 @@
-// The thread that answers the GPU. strata/experts/mailbox.py has the protocol.
+// The thread that answers the GPU. strata/kernels/mailbox.py has the protocol.
 #pragma once
 
 #include <string>

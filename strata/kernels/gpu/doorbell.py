@@ -1,0 +1,75 @@
+"""Launches the kernels of the hand-off. Each call only queues GPU work, so a recording can hold it."""
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from strata.kernels.gpu import handoff
+from strata.kernels.gpu.backend import GpuKernels
+from strata.kernels.gpu.formats import copy_layout
+from strata.kernels.interface import ExpertWeights
+from strata.kernels.mailbox import ROUTE, STREAM, UPLOAD, Mailbox
+
+PATIENCE = 30_000_000  # looks at a flag in host memory, each of about a microsecond
+COPY_PROGRAMS, COPY_PIECE = 8, 8192  # for each matrix: enough to fill PCIe 5, and few enough to leave room for GEMMs
+
+
+class Answer:
+    """The dispatcher's plan, on the device."""
+
+    def __init__(self, experts: int, device: torch.device) -> None:
+        size = next_power_of_2(experts)
+        self.slots = torch.zeros(size, dtype=torch.int32, device=device)
+        self.uploads, self.early_uploads = (self.slots.new_zeros(1 + 2 * size) for _ in range(2))
+
+
+class Doorbell:
+    def __init__(self, kernels: GpuKernels, mailbox: Mailbox, alarm: Tensor) -> None:
+        """`alarm` is in host memory, and is set for good if the GPU gives up waiting."""
+        self.launch, self.mailbox, self.patience = kernels.launch, mailbox, PATIENCE
+        number, broken = (torch.zeros(1, dtype=torch.int32, device=kernels.device) for _ in range(2))
+        self.line = number, broken, alarm
+
+    def route(
+        self,
+        answer: Answer,
+        layer: int,
+        counts: tuple[int, int],
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        guesses: Tensor | None,
+    ) -> None:
+        """`counts` are of the experts in this layer and the next."""
+        m = self.mailbox
+        sources = (x, ids, weights) if guesses is None else (x, ids, weights, guesses)
+        widths = tuple(source.shape[1] for source in sources)
+        self.launch(handoff.send, (len(x),), (m.x, m.ids, m.weights, m.guesses), sources, widths)
+        self.ask(answer, ROUTE, layer, len(x), int(guesses is not None), *counts)
+
+    def stream(self, answer: Answer, layer: int, experts: int, part: range) -> None:
+        self.ask(answer, STREAM, layer, part.start, part.stop, experts, 0)
+
+    def ask(self, answer: Answer, *request: int) -> None:
+        m = self.mailbox
+        self.launch(
+            handoff.ask, (1,), answer.slots, answer.uploads, answer.early_uploads,
+            (m.asked, m.request, m.planned, m.slots, m.early), self.line, *request, self.patience, UPLOAD,
+            len(answer.slots), num_warps=1,
+        )  # fmt: skip
+
+    def collect(self, parts: Tensor) -> Tensor:
+        rows, count, width = parts.shape
+        m = self.mailbox
+        self.launch(
+            handoff.collect, (min(rows, 16),), parts, m.out, m.done, self.line, rows, self.patience, count, width
+        )
+        return parts
+
+    def copy_in(self, slots: ExpertWeights, host: ExpertWeights, uploads: Tensor) -> None:
+        targets, sources = (tuple(each.data.view(torch.int16) for each in stack.matrices) for stack in (slots, host))
+        layouts = tuple(copy_layout(each.type, each.data) for each in host.matrices)
+        self.launch(
+            handoff.copy_in, (COPY_PROGRAMS, len(sources)), targets, sources, uploads, layouts, targets[0].stride(0),
+            COPY_PIECE, num_warps=16,
+        )  # fmt: skip

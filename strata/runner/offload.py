@@ -1,0 +1,121 @@
+"""A runner's hybrid experts: their profile, and the settings that are measured at start."""
+
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from strata.experts import profile
+from strata.experts.arena import Arena
+from strata.experts.hybrid import Hybrid
+from strata.experts.layer import Experts
+from strata.kernels.cpu import CpuKernels
+from strata.kernels.gpu import GpuKernels
+from strata.messages import RunnerOptions
+from strata.weights.stored import ModelFile
+
+log = logging.getLogger(__name__)
+
+# Some share is always uploaded, or the slots could not follow the routing.
+PCIE_FRACTIONS, PREFETCHES, HYBRID_ROWS = (0.1, 0.25, 0.4, 0.55, 0.75, 1.0), (0, 1, 2, 4), (64, 128, 256, 512, 1024)
+TRIAL_STEPS = 24
+WORTH_IT = 0.98  # a later candidate must win by more than noise
+SAVE_SECONDS = 60
+SPARE_CORES = 2  # for the server and the runner's Python: a worker that loses its core holds up the step
+
+
+class Offload:
+    def __init__(
+        self, options: RunnerOptions, file: ModelFile, layers: list[Experts], gpu: GpuKernels, arena: Arena,
+        share: float, max_rows: int,
+    ) -> None:  # fmt: skip
+        cores = torch.get_num_threads()
+        self.options, self.threads = options, options.threads or (cores - SPARE_CORES if cores >= 8 else cores)
+        rows = min(max_rows, HYBRID_ROWS[-1] if options.hybrid_rows is None else options.hybrid_rows)
+        self.hybrid = Hybrid(layers, gpu, CpuKernels(self.threads), arena, share, rows, max_rows, options.deterministic)
+        self.placement = self.hybrid.placement
+        self.placement.upload_share = PCIE_FRACTIONS[2] if options.pcie_frac is None else options.pcie_frac
+        self.placement.prefetch = 0 if self.hybrid.frozen else options.prefetch or 0
+        if options.deterministic and options.hybrid_rows is None and self.hybrid.streams:
+            self.hybrid.cpu_rows = min(rows, 256)  # a measured value could differ on the next start
+
+        def path(flag: str | None) -> Path | None:
+            return None if flag == "none" else Path(flag) if flag else profile.default_path(file)
+
+        self.identity, source = profile.identity(file), path(options.expert_profile)
+        self.counts = profile.load(source, self.identity, [layer.count for layer in layers]) if source else None
+        # A changed profile would change the next start's placement.
+        self.target = (
+            None if options.deterministic and not options.expert_profile_save else path(options.expert_profile_save)
+        )
+        self.saved_at, self.saved_routes = time.monotonic(), 0
+        self.hybrid.fill(self.counts)
+
+    def in_every_mode(self, steps: Callable[[], None]) -> None:
+        """For compiling: under each setting that `tune` may choose and that needs other kernels."""
+        hybrid, placement = self.hybrid, self.placement
+        prefetch, rows = placement.prefetch, hybrid.cpu_rows
+        if self.options.prefetch is None and not hybrid.frozen:
+            placement.prefetch = 1
+            steps()
+            placement.prefetch = prefetch
+        if self.options.hybrid_rows is None and hybrid.streams:
+            hybrid.cpu_rows = min(rows, HYBRID_ROWS[0])
+            steps()
+            hybrid.cpu_rows = rows
+        steps()
+
+    def tune(
+        self, time_step: Callable[[int, int], float], forget_recordings: Callable[[], None], max_rows: int
+    ) -> None:
+        """Times real steps, in which the CPU and PCIe compete for RAM. `time_step` takes rows and a seed."""
+        options, hybrid, placement = self.options, self.hybrid, self.placement
+
+        def best(name: str, candidates: tuple[float, ...]) -> None:
+            chosen, least = candidates[0], float("inf")
+            for value in candidates:
+                setattr(placement, name, value)
+                if name == "prefetch":
+                    forget_recordings()
+                hybrid.fill(self.counts)
+                seconds = statistics.median(time_step(1, seed) for seed in range(TRIAL_STEPS))
+                log.debug("%s %g: %.2f ms", name, value, 1000 * seconds)
+                if seconds < least * WORTH_IT:
+                    chosen, least = value, seconds
+                elif seconds > least / WORTH_IT:
+                    break
+            setattr(placement, name, chosen)
+
+        if not hybrid.frozen and options.pcie_frac is None:
+            best("upload_share", PCIE_FRACTIONS)
+        if not hybrid.frozen and options.prefetch is None:
+            best("prefetch", PREFETCHES)
+        if not hybrid.frozen and hybrid.streams and options.hybrid_rows is None and max_rows >= HYBRID_ROWS[1]:
+            hybrid.cpu_rows = HYBRID_ROWS[0]
+            streamed = min(time_step(2 * HYBRID_ROWS[0], seed) for seed in range(2))  # about the same for any rows
+            for rows in (each for each in HYBRID_ROWS[1:] if each <= max_rows):
+                before, hybrid.cpu_rows = hybrid.cpu_rows, rows
+                seconds = time_step(rows, rows)
+                log.debug("%d rows: %.0f ms, streamed %.0f", rows, 1000 * seconds, 1000 * streamed)
+                if seconds > streamed:
+                    hybrid.cpu_rows = before
+                    break
+        forget_recordings()
+        log.info(
+            "hybrid experts: -t %d --pcie-frac %g --prefetch %d --hybrid-rows %d%s", self.threads,
+            0 if hybrid.frozen else placement.upload_share, placement.prefetch, hybrid.cpu_rows,
+            ", placement frozen" * hybrid.frozen,
+        )  # fmt: skip
+
+    def save(self, closing: bool) -> None:
+        """Saves the profile and logs the hit rate, if there is anything new."""
+        totals = self.placement.statistics()
+        if totals.routes > self.saved_routes and (closing or time.monotonic() > self.saved_at + SAVE_SECONDS):
+            self.saved_at, self.saved_routes = time.monotonic(), totals.routes
+            hits, computed = totals.hits / totals.routes, totals.computed / totals.routes
+            log.info("expert hit rate %.1f%%; the CPU computed %.1f%% of routes", 100 * hits, 100 * computed)
+            if self.target:
+                profile.save(self.target, self.identity, self.placement.counts())
