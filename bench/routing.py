@@ -1,0 +1,176 @@
+"""Replacement policies and prefetch on real routing: python bench/routing.py granite.gguf --traces routes.npz
+
+The model answers 16 prompts. Half of the replies make a profile, and the others are replayed through the placement,
+one after another or all at once. "skewed" is routing like that of synth.py's qwen36, with no locality in time.
+"""
+
+import argparse
+import math
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+from synth import common_share
+from torch import Tensor
+
+from strata.chat.template import load_template
+from strata.chat.tokenizer import Tokenizer
+from strata.experts.placement import HALF_LIFE, Placement, Statistics
+from strata.kernels.cpu import CpuKernels
+from strata.kernels.interface import PAGE_TOKENS, Activations, Batch, Routing, T, Weight
+from strata.messages import Admission, RunnerOptions, Sampling, Span, Step
+from strata.runner.runner import Runner
+from strata.weights.reader import open_model
+
+PROFILED = [
+    "Write a long story about a lighthouse keeper who finds a letter.",
+    "Write a C++ class for a thread-safe queue, with a usage example.",
+    "Explique en détail les causes de la Révolution française.",
+    "Explain in depth how vaccines train the immune system.",
+    "Prove step by step that there are infinitely many primes, then that the square root of 2 is irrational.",
+    "Write a SQL schema for a library, and five queries on it.",
+    "日本の四季と伝統行事について詳しく説明してください。",
+    "Draft a detailed business plan for a bicycle repair shop.",
+]
+REPLAYED = [
+    "Write a Python module that parses and evaluates arithmetic expressions, with tests.",
+    "Describe in detail the rise and fall of the Roman Republic.",
+    "Erkläre ausführlich, wie eine Wärmepumpe funktioniert.",
+    "Find the extrema and inflection points of x^4 - 8x^2 + 3, showing every step.",
+    "Write a long ballad about a fox crossing the mountains in winter.",
+    "Write an HTML page with CSS and JavaScript for a to-do list.",
+    "请详细介绍中国茶文化的历史和主要茶类。",
+    "Escribe una receta detallada de paella, con consejos para principiantes.",
+]
+TOKENS, CONTEXT = 320, 512  # of each reply, and with its prompt
+HALF_LIVES = (1, 4, 16, 32, 64, 128, 256, 1024, math.inf)
+CACHED, SHARES, STREAMS = (0.12, 0.37), (0.35, 1), (1, len(REPLAYED))
+
+
+class Recorder(CpuKernels):
+    """Notes each router's choices, and those that it would make from the input of the router before it."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.get_num_threads())
+        torch.set_num_threads(1)
+        self.routes: list[np.ndarray] = []
+
+    def record(self, step: Callable[[], T]) -> Callable[[], T]:
+        return step
+
+    def linear(self, x: Activations, weights: tuple[Weight, ...]) -> Tensor:
+        self.last_product = x, weights
+        return super().linear(x, weights)
+
+    def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
+        (x, router), (ids, weights) = self.last_product, super().route(logits, routing, batch)
+        guesses = super().route(super().linear(self.earlier, router), routing, batch)[0] if self.routes else ids
+        self.routes.append(np.stack([ids.numpy(), guesses.numpy()]))
+        self.earlier: Activations = x
+        return ids, weights
+
+
+def record(path: Path) -> np.ndarray:
+    """(ids and guesses, replies, tokens, layers, used). The first layer's guesses mean nothing."""
+    metadata, kernels, prompts = open_model(path).metadata, Recorder(), PROFILED + REPLAYED
+    tokenizer, pages = Tokenizer(metadata), CONTEXT // PAGE_TOKENS
+    template = load_template(metadata, tokenizer)
+    assert template, "the model has no chat template"
+    runner = Runner(RunnerOptions(str(path), context=CONTEXT * len(prompts), slots=len(prompts), cache_ram=0), kernels)
+    lengths, steps, endless = [], [], dict.fromkeys(tokenizer.stop_tokens, -math.inf)
+    for slot, prompt in enumerate(prompts):
+        tokens = template.encode([{"role": "user", "content": prompt}])
+        admission = Admission(slot, Sampling(temperature=0.8, top_p=0.95, logit_bias=endless, seed=slot), [], [], [])
+        span = Span(slot, 0, len(tokens), tokens, True, list(range(slot * pages, (slot + 1) * pages)))
+        runner.launch(Step([admission], [], [span]))
+        lengths.append(len(tokens))
+        kernels.routes.clear()
+    for index in range(TOKENS):
+        runner.launch(Step([], [], [Span(slot, start + index, 1, [], True, []) for slot, start in enumerate(lengths)]))
+        steps.append(np.stack(kernels.routes))
+        kernels.routes.clear()
+    return np.stack(steps).transpose(2, 3, 0, 1, 4)
+
+
+def skewed(replies: int, tokens: int, layers: int, experts: int = 256, used: int = 8) -> np.ndarray:
+    random, share = np.random.default_rng(0), common_share(experts, used, cached=0.37, hits=0.75)
+    bias = share**0.5 * random.standard_normal((layers, experts))
+    logits = (bias + (1 - share) ** 0.5 * random.standard_normal((tokens, layers, experts)) for _ in range(replies))
+    return np.stack([np.argpartition(-each, used)[..., :used].astype(np.int32) for each in logits])
+
+
+def replay(
+    ids: np.ndarray,
+    cached: float,
+    streams: int,
+    share: float,
+    half_life: float = HALF_LIFE,
+    profiled: bool = True,
+    guesses: np.ndarray | None = None,
+    prefetch: int = 0,
+) -> Statistics:
+    """`ids` and `guesses` are (replies, tokens, layers, used)."""
+    layers, experts = ids.shape[2], int(ids.max()) + 1
+
+    def steps(trace: np.ndarray) -> np.ndarray:
+        groups = trace[len(PROFILED) :].reshape(-1, streams, *trace.shape[1:])
+        return np.ascontiguousarray(groups.transpose(0, 2, 3, 1, 4)).reshape(-1, layers, streams, trace.shape[-1])
+
+    counts = [np.bincount(ids[: len(PROFILED), :, layer].ravel(), minlength=experts) for layer in range(layers)]
+    placement = Placement([(experts, 0)] * layers, [round(cached * experts * layers)], half_life)
+    placement.fill(counts if profiled else None)
+    placement.upload_share, placement.prefetch = share, prefetch
+    for chosen, guessed in zip(steps(ids), steps(ids if guesses is None else guesses), strict=True):
+        for layer in range(layers):
+            placement.route(layer, chosen[layer], guessed[layer + 1] if prefetch and layer + 1 < layers else None)
+    return placement.statistics()
+
+
+def hit_rate(statistics: Statistics) -> str:
+    return f"{statistics.hits / statistics.routes:6.1%}"
+
+
+def compare_policies(traces: dict[str, np.ndarray], profiled: bool) -> None:
+    print("Hit rate by half-life in tokens; the static cache always has the profile")
+    print("routing cached streams share static", *(f"{half_life:6}" for half_life in HALF_LIVES))
+    for (name, ids), cached in product(traces.items(), CACHED):
+        static = hit_rate(replay(ids, cached, STREAMS[-1], share=0))
+        for streams, share in product(STREAMS, SHARES):
+            rates = (hit_rate(replay(ids, cached, streams, share, half_life, profiled)) for half_life in HALF_LIVES)
+            print(f"{name:7} {cached:6.0%} {streams:7} {share:5}", static, *rates, flush=True)
+
+
+def judge_prefetch(ids: np.ndarray, guesses: np.ndarray, profiled: bool) -> None:
+    right = (guesses[:, :, 1:, :, None] == ids[:, :, 1:, None, :]).any(-1).mean((0, 1, 2))
+    print(f"\nThe layer before predicts {right.mean():.1%} of a layer's experts; by rank:", *np.round(right, 2))
+    print("cached streams prefetch   hits  early uploads used  a layer and step: uploads, routes on the CPU")
+    for cached, streams, prefetch in product(CACHED, STREAMS, (0, 1, 2)):
+        totals = replay(ids, cached, streams, SHARES[0], profiled=profiled, guesses=guesses, prefetch=prefetch)
+        calls = totals.routes / streams / ids.shape[-1]
+        used = f"{totals.early_used / totals.early_uploads:.1%}" if totals.early_uploads else "-"
+        work = f"{(totals.uploads + totals.early_uploads) / calls:26.2f} {totals.computed / calls:18.2f}"
+        print(f"{cached:6.0%} {streams:7} {prefetch:8} {hit_rate(totals)} {used:>19} {work}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--traces", type=Path, help="read the routing from this file if it exists, else write it there")
+    parser.add_argument("--cold", action="store_true", help="start without a profile")
+    args = parser.parse_args()
+
+    if args.traces and args.traces.exists():
+        ids, guesses = np.load(args.traces).values()
+    else:
+        ids, guesses = record(args.file)
+        if args.traces:
+            with args.traces.open("wb") as file:
+                np.savez_compressed(file, ids=ids, guesses=guesses)
+    compare_policies({"real": ids, "skewed": skewed(*ids.shape[:3])}, not args.cold)
+    judge_prefetch(ids, guesses, not args.cold)
+
+
+if __name__ == "__main__":
+    main()
