@@ -5,6 +5,7 @@ Kernels overlap, so each is charged the time from the end of the one before it t
 
 import argparse
 import logging
+import os
 import random
 from collections import defaultdict
 
@@ -13,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from strata.flags import log_to_stdout
 from strata.messages import Admission, RunnerOptions, Sampling, Span, Step
 from strata.runner.devices import open_device
+from strata.runner.process import ALLOCATOR
 from strata.runner.runner import Runner
 
 PAGES = 64  # for each sequence
@@ -61,6 +63,7 @@ def main() -> None:
     parser.add_argument("--vram", type=float)
     parser.add_argument("-t", "--threads", type=int)
     args = parser.parse_args()
+    os.environ.update(ALLOCATOR)
     log_to_stdout()
     logging.getLogger("strata").setLevel(logging.DEBUG)
     slots = max(args.streams)

@@ -4,6 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from strata.flags import Parser, number
 from strata.messages import RunnerOptions
 
@@ -50,6 +52,5 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
 
 def runner_options(args: argparse.Namespace, path: Path) -> RunnerOptions:
-    return RunnerOptions(
-        **{name: getattr(args, name) for name in RunnerOptions.__struct_fields__} | {"model": str(path)}
-    )
+    values = {name: getattr(args, name) for name in RunnerOptions.__struct_fields__}
+    return replace(RunnerOptions(**values), model=str(path))

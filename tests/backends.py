@@ -17,5 +17,5 @@ def backend(name):
     if name == "reference":
         return ReferenceKernels()
     if name == "gpu":
-        return GpuKernels(torch.device("cuda" if HAS_GPU else "cpu"))
+        return GpuKernels(torch.device("cuda:0" if HAS_GPU else "cpu"))
     return CpuKernels(3, name.partition("-")[2] or None)

@@ -76,7 +76,7 @@ class Hybrid:
         self.answers = [Answer(max(layer.count for layer in layers), device) for _ in range(2)]
         self.queues = torch.get_device_module(device)
         self.side = self.queues.Stream(priority=-1)
-        self.side_busy = False
+        self.side_busy, self.guess_rows = False, range(1, GUESS_ROWS + 1)
         for index, layer in enumerate(layers):
             layer.home = partial(self.start, index)
 
@@ -109,16 +109,19 @@ class Hybrid:
             parts = self.gpu.experts(x, ids, weights, self.slots[index], self.stream(index), self.layers[index].count)
             return lambda: parts
         layer, answer = self.layers[index], self.answers[index % 2]
-        guessing = self.placement.prefetch > 0 and len(ids) <= GUESS_ROWS and index + 1 < len(self.layers)
+        guessing = self.placement.prefetch > 0 and len(ids) in self.guess_rows and index + 1 < len(self.layers)
         following = self.layers[index + 1] if guessing else None
-        counts, guesses = (layer.count, following.count if following else 0), following and following.guess(hint, batch)
+        guesses = following.guess(hint, batch) if following else None
+        counts = layer.count, following.count if following else 0
         self.doorbell.route(answer, index, counts, x.values, ids, weights, guesses)
         self.join_side()
         if not self.frozen:
             self.doorbell.copy_in(self.slots[index], self.host[index], answer.uploads)
         if following:
             with self.on_side():
-                self.doorbell.copy_in(self.slots[index + 1], self.host[index + 1], answer.early_uploads)
+                self.doorbell.copy_in(
+                    self.slots[index + 1], self.host[index + 1], answer.early_uploads, background=True
+                )
         parts = self.gpu.experts(x, ids, weights, self.slots[index], [answer.slots], layer.count)
         return partial(self.doorbell.collect, parts)
 
@@ -137,7 +140,7 @@ class Hybrid:
         (index, part), answer = self.parts[number], self.answers[number % 2]
         with self.on_side():
             self.doorbell.stream(answer, index, self.layers[index].count, part)
-            self.doorbell.copy_in(self.slots[index], self.host[index], answer.uploads)
+            self.doorbell.copy_in(self.slots[index], self.host[index], answer.uploads, background=True)
 
     def on_side(self) -> AbstractContextManager:
         """What is queued inside follows all that is queued so far, and runs beside what comes next."""

@@ -163,6 +163,10 @@ class Kernels(ABC):
     def place(self, *stored: StoredTensor) -> tuple[Weight, ...]:
         """Loads matrices that share an input. Neighbours of one type may be joined into one Weight."""
 
+    def place_table(self, stored: StoredTensor) -> Weight:
+        """Loads a matrix that only `embed` reads, a few rows at a time."""
+        return self.place(stored)[0]
+
     def compile(self, steps: Callable[[], object]) -> None:  # noqa: B027
         """Readies the kernels that `steps` would run, without running them. Most back ends have nothing to do."""
 

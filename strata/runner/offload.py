@@ -3,26 +3,27 @@
 import logging
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from strata.experts import profile
 from strata.experts.arena import Arena
-from strata.experts.hybrid import Hybrid
+from strata.experts.hybrid import GUESS_ROWS, Hybrid
 from strata.experts.layer import Experts
 from strata.kernels.cpu import CpuKernels
 from strata.kernels.gpu import GpuKernels
+from strata.kernels.interface import T
 from strata.messages import RunnerOptions
 from strata.weights.stored import ModelFile
 
 log = logging.getLogger(__name__)
 
 # Some share is always uploaded, or the slots could not follow the routing.
-PCIE_FRACTIONS, PREFETCHES, HYBRID_ROWS = (0.1, 0.25, 0.4, 0.55, 0.75, 1.0), (0, 1, 2, 4), (64, 128, 256, 512, 1024)
-TRIAL_STEPS = 24
-WORTH_IT = 0.98  # a later candidate must win by more than noise
+PCIE_FRACTIONS, PREFETCHES, HYBRID_ROWS = (0.1, 0.25, 0.35, 0.45, 0.55, 0.75, 1.0), (0, 2, 4), (64, 128, 256, 512, 1024)
+TRIAL_ROWS = 24
+WORTH_IT, HOPELESS = 0.99, 1.05  # beside the best so far: a candidate that wins, and one that ends the search
 SAVE_SECONDS = 60
 SPARE_CORES = 2  # for the server and the runner's Python: a worker that loses its core holds up the step
 
@@ -74,25 +75,38 @@ class Offload:
         """Times real steps, in which the CPU and PCIe compete for RAM. `time_step` takes rows and a seed."""
         options, hybrid, placement = self.options, self.hybrid, self.placement
 
-        def best(name: str, candidates: tuple[float, ...]) -> None:
+        def best(candidates: Sequence[T], apply: Callable[[T], None], rows: int) -> None:
+            """Each candidate meets the same slots and tokens."""
             chosen, least = candidates[0], float("inf")
             for value in candidates:
-                setattr(placement, name, value)
-                if name == "prefetch":
-                    forget_recordings()
+                apply(value)
                 hybrid.fill(self.counts)
-                seconds = statistics.median(time_step(1, seed) for seed in range(TRIAL_STEPS))
-                log.debug("%s %g: %.2f ms", name, value, 1000 * seconds)
+                seconds = statistics.mean([time_step(rows, seed) for seed in range(3 + TRIAL_ROWS // rows)][1:])
+                log.debug("%s %s, %d rows: %.2f ms", apply.__name__, value, rows, 1000 * seconds)
                 if seconds < least * WORTH_IT:
                     chosen, least = value, seconds
-                elif seconds > least / WORTH_IT:
+                elif seconds > least * HOPELESS:
                     break
-            setattr(placement, name, chosen)
+            apply(chosen)
+
+        def pcie_frac(share: float) -> None:
+            placement.upload_share = share
+
+        def prefetch(count: int) -> None:
+            if bool(count) != bool(placement.prefetch):
+                forget_recordings()
+            placement.prefetch = count
+
+        def prefetch_from(rows: int) -> None:
+            forget_recordings()
+            hybrid.guess_rows = range(rows, GUESS_ROWS + 1)
 
         if not hybrid.frozen and options.pcie_frac is None:
-            best("upload_share", PCIE_FRACTIONS)
-        if not hybrid.frozen and options.prefetch is None:
-            best("prefetch", PREFETCHES)
+            best(PCIE_FRACTIONS, pcie_frac, 1)
+        if not hybrid.frozen and options.prefetch is None and max_rows >= GUESS_ROWS:
+            best(PREFETCHES, prefetch, GUESS_ROWS)
+            if placement.prefetch:  # one row leaves PCIe less idle time, and misses less
+                best((GUESS_ROWS // 2, 1), prefetch_from, 1)
         if not hybrid.frozen and hybrid.streams and options.hybrid_rows is None and max_rows >= HYBRID_ROWS[1]:
             hybrid.cpu_rows = HYBRID_ROWS[0]
             streamed = min(time_step(2 * HYBRID_ROWS[0], seed) for seed in range(2))  # about the same for any rows

@@ -1,6 +1,7 @@
 """The server's end of the runner process. Imports no torch."""
 
 import asyncio
+import os
 import signal
 import socket
 import sys
@@ -13,6 +14,8 @@ from strata.messages import Failed, Ready, Result, RunnerOptions, Step
 from strata.runner.wire import HEADER, frame
 
 CLOSING_SECONDS = 5
+# Otherwise torch's buffers fragment, and take far more VRAM than the plan gives them.
+ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 DECODER = msgpack.Decoder(Ready | Result | Failed)
 
 
@@ -30,7 +33,9 @@ class RunnerProcess:
             # -P: a checkout in the working directory must not shadow the installed package.
             # A session of its own: Ctrl-C goes to the server, which then ends the runner.
             command = sys.executable, "-P", "-m", "strata.runner", str(theirs.fileno())
-            process = await asyncio.create_subprocess_exec(*command, pass_fds=[theirs.fileno()], start_new_session=True)
+            process = await asyncio.create_subprocess_exec(
+                *command, pass_fds=[theirs.fileno()], start_new_session=True, env=ALLOCATOR | dict(os.environ)
+            )
         reader, writer = await asyncio.open_connection(sock=ours)
         writer.write(frame(options))
         return cls(process, reader, writer)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from strata.experts.arena import Arena
 from strata.experts.slots import find_pools, total_bytes
+from strata.kernels.cpu.memory import drop_pages
 from strata.kernels.interface import PAGE_TOKENS, Kernels
 from strata.messages import Admission, Ready, RunnerOptions, Sampling, Span, Step
 from strata.models import load_model
@@ -72,6 +73,8 @@ class Runner:
         if not options.plan_only:
             self.place_experts(options, file, plan, split)
             self.memory = StateMemory(model.states, plan, self.slots, device)
+            for tensor in file.tensors.values():
+                drop_pages(tensor.data)
 
     def working_bytes(self, rows: int) -> int:
         """Of the largest step, tried on stand-ins for the state and the experts."""

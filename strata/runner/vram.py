@@ -11,7 +11,7 @@ from strata.weights.stored import ModelFile
 CONTEXT_BYTES = 640 << 20  # the most that CUDA's context is taken to hold; any more belongs to other processes
 LATER_BYTES = 256 << 20  # kernels, graphs and cuBLAS, which load after planning
 RECORDED_BYTES = 128 << 20  # the buffers of recorded steps
-FRAGMENTATION = 1.25
+FRAGMENTATION = 1.2
 LEAST_ROWS = 512
 
 
@@ -25,7 +25,8 @@ class Meter:
         if limit is not None and limit * GIB > self.budget:
             raise StrataError(f"--vram {limit:g} is more than the {self.budget / GIB:.1f} GiB that the GPU has free")
         self.budget = self.budget if limit is None else int(limit * GIB)
-        dense = sum(tensor.data.nbytes for name, tensor in file.tensors.items() if "_exps" not in name)
+        in_ram = ("_exps.weight", "token_embd.weight") if "output.weight" in file.tensors else "_exps.weight"
+        dense = sum(tensor.data.nbytes for name, tensor in file.tensors.items() if not name.endswith(in_ram))
         if self.runtime + dense > self.budget:
             raise StrataError(
                 f"{self.budget / GIB:.2f} GiB of VRAM cannot hold {self.runtime / GIB:.2f} for the runtime and "

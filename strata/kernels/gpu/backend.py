@@ -70,6 +70,12 @@ class GpuKernels(Kernels):
             weights.append(Weight(type, stored[0].shape[-1], torch.cat(parts, -2) if len(parts) > 1 else parts[0]))
         return tuple(weights)
 
+    def place_table(self, stored: StoredTensor) -> Weight:
+        """In pinned RAM: a lookup over PCIe costs microseconds, and the VRAM holds hundreds of experts."""
+        data = upload(stored, self.device)
+        pinned = torch.empty(data.shape, dtype=data.dtype, pin_memory=data.is_cuda)
+        return Weight(stored.type, stored.shape[-1], pinned.copy_(data))
+
     def compile(self, steps: Callable[[], object]) -> None:
         self.launch.compile(steps)
 

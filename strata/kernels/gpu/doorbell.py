@@ -11,7 +11,9 @@ from strata.kernels.interface import ExpertWeights
 from strata.kernels.mailbox import ROUTE, STREAM, UPLOAD, Mailbox
 
 PATIENCE = 30_000_000  # looks at a flag in host memory, each of about a microsecond
-COPY_PROGRAMS, COPY_PIECE = 8, 8192  # for each matrix: enough to fill PCIe 5, and few enough to leave room for GEMMs
+COPY_PIECE = 8192
+# For each matrix. More start a short copy faster; fewer still fill PCIe 5, and leave room for kernels beside them.
+COPY_PROGRAMS, BACKGROUND_PROGRAMS = 32, 6
 
 
 class Answer:
@@ -66,10 +68,11 @@ class Doorbell:
         )
         return parts
 
-    def copy_in(self, slots: ExpertWeights, host: ExpertWeights, uploads: Tensor) -> None:
+    def copy_in(self, slots: ExpertWeights, host: ExpertWeights, uploads: Tensor, background: bool = False) -> None:
         targets, sources = (tuple(each.data.view(torch.int16) for each in stack.matrices) for stack in (slots, host))
+        programs = BACKGROUND_PROGRAMS if background else COPY_PROGRAMS
         layouts = tuple(copy_layout(each.type, each.data) for each in host.matrices)
         self.launch(
-            handoff.copy_in, (COPY_PROGRAMS, len(sources)), targets, sources, uploads, layouts, targets[0].stride(0),
+            handoff.copy_in, (programs, len(sources)), targets, sources, uploads, layouts, targets[0].stride(0),
             COPY_PIECE, num_warps=16,
         )  # fmt: skip

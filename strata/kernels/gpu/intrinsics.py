@@ -97,7 +97,7 @@ def scaled_halves(word: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.ten
     """The four signed bytes, times scale, plus shift, as float16 in two new axes of size 2."""
     scale, shift = scale.to(tl.float16), shift.to(tl.float16)
     if INTERPRETED:
-        v = ()
+        v: tl.tuple = ()
         for index in tl.static_range(4):
             v += ((signed_byte(word, index).to(tl.float32) * scale + shift).to(tl.float16),)
     else:

@@ -56,13 +56,13 @@ def dot_rows(
 
     A team of LANES threads shares an output, and neighbouring teams have neighbouring outputs.
     """
-    sums = ()
+    sums: tl.tuple = ()
     if is_float(TYPE):
         rows = weight_rows(matrix, start + tl.arange(0, TILE), OUTPUTS, STRIDE)
         totals = (tl.zeros((TILE, 512), tl.float32),) * ROWS
         for column in tl.range(0, WIDTH, 512, loop_unroll_factor=4):
             tile, columns = load_tile(rows, column, TYPE, WIDTH, 512).to(tl.float32), column + tl.arange(0, 512)
-            added = ()
+            added: tl.tuple = ()
             for i in tl.static_range(ROWS):
                 added += (tl.fma(tile, tl.load(x[0] + (first + i) * WIDTH + columns, columns < WIDTH, 0.0), totals[i]),)
             totals = added

@@ -32,17 +32,18 @@ class Decoder:
         table = load.stored("token_embd.weight", None, width)
         self.kernels, self.eps, self.scales = load.kernels, eps, scales or Scales()
         self.vocab, self.trained_context = table.shape[0], load.config.get("context_length", Count)
-        self.embedding = load.kernels.place(table)
+        tied = not load.has("output.weight")
+        self.head = load.matrix(width, {"token_embd.weight" if tied else "output.weight": self.vocab})
+        self.embedding = self.head[0] if tied else load.kernels.place_table(table)
         self.layers = [(load.floats(norm, width), layer) for norm, layer in layers]
         self.final_norm = load.floats("output_norm.weight", width) * self.scales.logits
-        self.head = load.matrix(width, {"output.weight": self.vocab}) if load.has("output.weight") else self.embedding
         self.experts = load.experts
         self.states = [state for _, layer in layers for state in layer.states]
 
     def __call__(self, batch: Batch) -> Tensor:
         """The logits of `batch.outputs`."""
         kernels, scale = self.kernels, self.scales.residual
-        residual = kernels.embed(self.embedding[0], batch.tokens, self.scales.embedding)
+        residual = kernels.embed(self.embedding, batch.tokens, self.scales.embedding)
         updates: tuple[Tensor, ...] = ()
         for norm, layer in self.layers:
             updates = layer(kernels.norm(residual, norm, self.eps, updates, scale), batch)
