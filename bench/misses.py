@@ -7,6 +7,7 @@ import argparse
 import statistics
 import time
 from dataclasses import fields
+from itertools import product
 
 import gguf
 import numpy as np
@@ -22,8 +23,14 @@ from strata.weights.stored import QuantType
 
 # Experts, those used by a row, width, inner width, activation, the down matrix's type; requests as (rows, misses).
 MODELS = {
-    "qwen36": ((256, 8, 2048, 512, Activation.SWIGLU, QuantType.Q5_K), [(1, 1), (1, 2), (1, 3), (8, 10), (8, 30)]),
-    "nemotron": ((512, 22, 1024, 2688, Activation.RELU2, QuantType.Q5_0), [(1, 3), (1, 10), (8, 30), (8, 70)]),
+    "qwen36": (
+        (256, 8, 2048, 512, Activation.SWIGLU, QuantType.Q5_K),
+        [(1, 1), (1, 2), (1, 3), (8, 10), (8, 30), (1024, 128)],
+    ),
+    "nemotron": (
+        (512, 22, 1024, 2688, Activation.RELU2, QuantType.Q5_0),
+        [(1, 3), (1, 10), (8, 30), (8, 70), (1024, 256)],
+    ),
 }
 PAUSE = 50e-6  # between requests, for the rest of a layer
 
@@ -43,7 +50,7 @@ def make_layer(count: int, width: int, inner: int, activation: Activation, down:
 
 
 def make_mailbox() -> Mailbox:
-    size = 8 * 2048
+    size = 1024 * 2048
     ints = {field.name: torch.zeros(size, dtype=torch.int32) for field in fields(Mailbox)}
     return Mailbox(**ints | {name: torch.randn(size) for name in ("weights", "x", "out")})
 
@@ -51,11 +58,12 @@ def make_mailbox() -> Mailbox:
 def measure(
     dispatcher: Dispatcher, mailbox: Mailbox, shape: tuple[int, int, int], rows: int, misses: int, seconds: float
 ) -> tuple[float, float]:
-    """Median times to the plan and to the result. Every fourth miss of a batch has a second row."""
+    """Median times to plan and result. In a batch, every fourth miss has a second row; in a chunk, a fair share."""
     (layers, count, used), rng, plans, results = shape, np.random.default_rng(0), [], []
     asked, planned, done = (memoryview(flag.numpy()) for flag in (mailbox.asked, mailbox.planned, mailbox.done))
     request, ids = mailbox.request.numpy()[:4], mailbox.ids.numpy()[: rows * used].reshape(rows, used)
-    order = np.repeat(np.arange(misses), 1 + (np.arange(misses) % 4 == 3) * (rows > 1))
+    each = 1 + (np.arange(misses) % 4 == 3) * (rows > 1) if rows <= 8 else rows * used // count
+    order = np.repeat(np.arange(misses), each)
     end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end:
         ids[:] = -1
@@ -78,9 +86,9 @@ def run(name: str, options: argparse.Namespace) -> None:
     layers = [make_layer(count, *sizes)]
     size = sum(weight.data.numel() for weight in (layers[0].gate, layers[0].up, layers[0].down) if weight)
     layers += [make_layer(count, *sizes) for _ in range(round(options.gb * 1e9 / size) - 1)]
-    for threads in options.threads:
+    for threads, isa in product(options.threads, options.isa):
         mailbox, placement = make_mailbox(), Placement([(count, 0)] * len(layers), [0])
-        dispatcher = Dispatcher(CpuKernels(threads, options.isa), layers, [used] * len(layers), placement, mailbox)
+        dispatcher = Dispatcher(CpuKernels(threads, isa), layers, [used] * len(layers), placement, mailbox)
         dispatcher.wake()
         for rows, misses in requests:
             plan, result = measure(dispatcher, mailbox, (len(layers), count, used), rows, misses, options.seconds)
@@ -95,7 +103,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--gb", type=float, default=2, help="of experts for each model, in whole layers")
     parser.add_argument("--seconds", type=float, default=0.2, help="for each kind of request")
-    parser.add_argument("--isa")
+    parser.add_argument("--isa", nargs="+", default=[None])
     options = parser.parse_args()
     print("model     threads  rows  misses  plan µs  result µs   GB/s")
     for name in options.models:

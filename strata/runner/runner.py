@@ -135,7 +135,7 @@ class Runner:
         """The shape to run, and whether as a recording. Padding is nearly free on a GPU, but not on the CPU."""
         if not self.on_gpu:
             return exact, self.kernels.reads_file_layout and exact.rows == exact.outputs <= CPU_RECORDED_ROWS
-        if exact.rows <= max(GPU_RECORDED_ROWS, self.slots):
+        if exact.rows <= max(GPU_RECORDED_ROWS, power_of_two(self.slots)):
             return Shape.padded(power_of_two(exact.rows), self.slots), True
         return exact._replace(outputs=power_of_two(max(1, exact.outputs))), False
 

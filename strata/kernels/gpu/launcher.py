@@ -23,7 +23,8 @@ class Launcher:
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         if all(grid) and self.mode != "skip":
             early, self.after_join = self.overlap and not self.after_join, False
-            kernel.run(*args, grid=grid, warmup=self.mode == "compile", launch_pdl=early, **options)
+            options |= {"launch_pdl": early, "enable_fp_fusion": True}
+            kernel.run(*args, grid=grid, warmup=self.mode == "compile", **options)
 
     @contextmanager
     def instead(self, mode: str) -> Iterator[None]:
@@ -46,6 +47,7 @@ class Launcher:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self.graph_memory):
             result = step()
+        self.last_graph = graph  # the memory that graphs share must never be left without one
 
         def replay() -> T:
             graph.replay()
