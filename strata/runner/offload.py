@@ -34,7 +34,8 @@ class Offload:
         share: float, max_rows: int,
     ) -> None:  # fmt: skip
         cores = torch.get_num_threads()
-        self.options, self.threads = options, options.threads or (cores - SPARE_CORES if cores >= 8 else cores)
+        usable = cores - SPARE_CORES if cores >= 8 else cores
+        self.options, self.threads = options, min(options.threads or usable, usable)
         rows = min(max_rows, HYBRID_ROWS[-1] if options.hybrid_rows is None else options.hybrid_rows)
         self.hybrid = Hybrid(layers, gpu, CpuKernels(self.threads), arena, share, rows, max_rows, options.deterministic)
         self.placement = self.hybrid.placement

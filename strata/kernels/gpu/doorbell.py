@@ -12,8 +12,8 @@ from strata.kernels.mailbox import ROUTE, STREAM, UPLOAD, Mailbox
 
 PATIENCE = 30_000_000  # looks at a flag in host memory, each of about a microsecond
 COPY_PIECE = 8192
-# For each matrix. More start a short copy faster; fewer still fill PCIe 5, and leave room for kernels beside them.
-COPY_PROGRAMS, BACKGROUND_PROGRAMS = 32, 6
+# More start a short copy faster; fewer still fill PCIe 5, and leave room for the kernels beside them.
+COPY_PROGRAMS, BACKGROUND_PROGRAMS = 96, 30
 
 
 class Answer:
@@ -73,6 +73,6 @@ class Doorbell:
         programs = BACKGROUND_PROGRAMS if background else COPY_PROGRAMS
         layouts = tuple(copy_layout(each.type, each.data) for each in host.matrices)
         self.launch(
-            handoff.copy_in, (programs, len(sources)), targets, sources, uploads, layouts, targets[0].stride(0),
-            COPY_PIECE, num_warps=16,
+            handoff.copy_in, (programs // len(sources), len(sources)), targets, sources, uploads, layouts,
+            targets[0].stride(0), COPY_PIECE, num_warps=16,
         )  # fmt: skip
