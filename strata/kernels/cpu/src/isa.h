@@ -106,4 +106,4 @@ struct Isa {
     void (*scan)(const Scan&);
 };
 
-extern const Isa portable, avx2, avx512, amx;
+extern const Isa portable, avx2, avx512;

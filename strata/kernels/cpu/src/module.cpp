@@ -1,7 +1,4 @@
 // The Python module. Tensors arrive as addresses, which kernels.py has checked.
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -24,12 +21,8 @@ Isas runnable() {
 #ifdef __x86_64__
 #define HAS __builtin_cpu_supports
     bool has_avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
-    bool has_avx512 =
-        has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni");
-    constexpr int REQUEST_STATE = 0x1023, TILE_DATA = 18;  // Linux lets a process use AMX only once it has asked
-    if (has_avx512 && HAS("amx-int8") && syscall(SYS_arch_prctl, REQUEST_STATE, TILE_DATA) == 0)
-        found.emplace_back("amx", &amx);
-    if (has_avx512) found.emplace_back("avx512", &avx512);
+    if (has_avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni"))
+        found.emplace_back("avx512", &avx512);
     if (has_avx2) found.emplace_back("avx2", &avx2);
 #endif
     found.emplace_back("portable", &portable);

@@ -116,10 +116,6 @@ template <class Group, int R>
     }
 }
 
-#ifdef __AMX_INT8__
-#include "amx.h"
-#endif
-
 // Unpacks a tile at a time, and runs all rows over it. The two phases prefetch in proportion to their time.
 template <class T> void multiply_by_tiles(const Product& p) {
     using Group = typename T::Group;
@@ -136,13 +132,7 @@ template <class T> void multiply_by_tiles(const Product& p) {
                 unpack_any<T>({p.weights + first * p.row_bytes + block * T::BYTES, p.row_bytes}, p.columns - first,
                               bytes, tile.groups + i, prefetcher.take(early), step);
             tile.count = (bytes + T::BYTES - 1) / T::BYTES * T::BLOCK / 32, tile.offset = block * INPUT_BYTES<T>;
-            int row = 0, share = late / p.rows;
-#ifdef __AMX_INT8__
-            if constexpr (Group::SIZE == 32)
-                for (int all = AMX_ROWS * share; row + AMX_ROWS <= p.rows; row += AMX_ROWS)
-                    multiply_tile_on_amx(tile, p.inputs + row, p.out + row, prefetcher.take(all), all);
-#endif
-            for (; row < p.rows; row += ROWS)
+            for (int row = 0, share = late / p.rows; row < p.rows; row += ROWS)
                 with_constant<ROWS>(lesser(ROWS, p.rows - row), [&]<int R> {
                     multiply_tile<Group, R>(tile, p.inputs + row, p.out + row, prefetcher.take(R * share), R * share);
                 });

@@ -5,7 +5,7 @@
 #define INLINED __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
-#if defined(ISA_avx512) || defined(ISA_amx)
+#if defined(ISA_avx512)
 constexpr int LANES = 16;
 #elif defined(ISA_avx2)
 constexpr int LANES = 8;
@@ -40,7 +40,7 @@ INLINE F to_float(I v) { return __builtin_convertvector(v, F); }
 //   fma, max, any, sum_of, max_of, store_bytes
 //   dot4(partial, w, x)    adds the four byte products of each lane to a partial sum, which `widen` makes an int32
 //   WIDE_SUMS              whether partial sums are int32 already, and codes must be unsigned; else two int16
-#if defined(ISA_avx512) || defined(ISA_amx)
+#if defined(ISA_avx512)
 #include "avx512.h"
 #elif defined(ISA_avx2)
 #include "avx2.h"
