@@ -224,3 +224,11 @@ def test_the_sdk_chats_with_granite(real):
         second, second_usage = ask("Which river flows through that city? Answer in one sentence.")
     assert "Paris" in first and "Seine" in second
     assert second_usage.prompt_tokens_details.cached_tokens >= first_usage.prompt_tokens - 16
+
+
+def test_the_plan_is_printed_and_nothing_is_served(model):
+    done = subprocess.run(
+        [*COMMAND, "-m", str(model), "--plan", "-c", "1000"], capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0 and not done.stderr
+    assert "KV, 1024 tokens" in done.stdout and "listening" not in done.stdout
