@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from strata.experts.arena import Arena
@@ -42,6 +43,8 @@ class Runner:
     def __init__(self, options: RunnerOptions, kernels: Kernels) -> None:
         self.kernels, self.slots, device = kernels, options.slots, kernels.device
         self.on_gpu, file = device.type == "cuda", open_model(Path(options.model))
+        if kernels.reads_file_layout:  # the CPU has no slots
+            options = replace(options, expert_share=None)
         meter = Meter(file, options.vram, device) if self.on_gpu else None
         self.model = model = load_model(file, kernels)
         max_rows = max(GPU_ROWS if self.on_gpu else CPU_ROWS, power_of_two(self.slots))
@@ -55,7 +58,6 @@ class Runner:
         needs = Needs(*state_bytes(model.states), total_bytes(find_pools(model.experts)), model.trained_context)
         plan = make_plan(options, needs, vram)
         log.info("%s", describe(plan, options, needs, vram))
-        split = plan.expert_share is not None and not kernels.reads_file_layout
         self.ready = Ready(
             device=torch.cuda.get_device_name(device) if self.on_gpu else "cpu",
             vocab=model.vocab,
@@ -68,10 +70,9 @@ class Runner:
             recurrent=needs.slot > 0,
             checkpoints=plan.checkpoints,
             spare_pages=plan.spare_pages,
-            least_rows=max_rows if split else 32,  # any long chunk brings nearly all experts over
         )
         if not options.plan_only:
-            self.place_experts(options, file, plan, split)
+            self.place_experts(options, file, plan)
             self.memory = StateMemory(model.states, plan, self.slots, device)
             for tensor in file.tensors.values():
                 drop_pages(tensor.data)
@@ -88,14 +89,16 @@ class Runner:
         shape = Shape(rows, spans, spans, spans - 1, min(rows, 8 * spans) - 1, rows)
         return cast("GpuKernels", self.kernels).working_bytes(partial(self.forward, shape))
 
-    def place_experts(self, options: RunnerOptions, file: ModelFile, plan: Plan, split: bool) -> None:
+    def place_experts(self, options: RunnerOptions, file: ModelFile, plan: Plan) -> None:
         layers, stored = self.model.experts, [tensor for layer in self.model.experts for tensor in layer.stored]
         spare = SPARE_RAM + (options.cache_ram << 20 if plan.checkpoints or plan.spare_pages else 0)
-        if split:
+        if plan.expert_share is not None:
             from strata.runner.offload import Offload
 
             arena, gpu = Arena(stored, self.on_gpu, spare), cast("GpuKernels", self.kernels)
-            self.offload = Offload(options, file, layers, gpu, arena, plan.expert_share or 0, self.ready.max_rows)
+            self.offload = Offload(options, file, layers, gpu, arena, plan.expert_share, self.ready.max_rows)
+            if self.offload.hybrid.streams:  # a chunk of any size then brings nearly all experts over
+                self.ready = replace(self.ready, least_rows=self.ready.max_rows)
             return
         if self.kernels.reads_file_layout:
             stacks = iter(Arena(stored, False, spare).tensors)

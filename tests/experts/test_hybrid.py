@@ -49,6 +49,7 @@ def test_every_path_equals_transformers(tiny, variant, path):
         "all in slots": totals.hits == totals.routes > 0,
     }
     assert expected[path], totals
+    assert (runner.ready.least_rows == runner.ready.max_rows) == (path != "none resident")
 
 
 @needs_gpu
