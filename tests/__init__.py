@@ -7,3 +7,4 @@ torch.set_num_threads(1)  # tensors here are tiny, and its idle threads spin
 # Triton reads this when it is first imported, which other libraries may do before our tests.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    import tests.interpreter  # noqa: F401
