@@ -82,8 +82,9 @@ class Arena:
 def _fill(sources: list[np.ndarray], targets: list[np.ndarray]) -> None:
     jobs = [(source[at], target[at]) for source, target in zip(sources, targets, strict=True) for at in pieces(source)]
     columns = TextColumn("Loading experts"), BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
+    console = Console(stderr=True)  # in a log, stderr is for errors alone
     with (
-        Progress(*columns, console=Console(stderr=True)) as progress,
+        Progress(*columns, console=console, disable=not console.is_terminal) as progress,
         ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads,
     ):
         task = progress.add_task("", total=sum(source.nbytes for source in sources))

@@ -71,7 +71,8 @@ def assert_mapped(arena, model, caplog, *words):
     assert all(word in record.message for word in ("mapped file", *words))
 
 
-def test_a_copy_is_contiguous_aligned_and_replaces_the_files_pages(model, caplog, capsys):
+def test_a_copy_is_contiguous_aligned_and_replaces_the_files_pages(model, caplog, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")  # rich then takes stderr for a terminal
     arena = Arena(model.stored, pin=False, spare=0)
     assert arena.copied and not arena.pinned and not caplog.records
     assert_holds(arena, model)
