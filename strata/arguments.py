@@ -7,7 +7,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from strata.flags import Parser, number
-from strata.messages import RunnerOptions
+from strata.messages import MAX_DRAFTS, RunnerOptions
+
+
+def depth(text: str) -> int | None:
+    return None if text == "auto" else int(number(int, 0, MAX_DRAFTS)(text))
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -33,6 +37,10 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         help="RAM for checkpoints, and for pages evicted from a GPU (%(default)s)")  # fmt: skip
     add("--vram", type=number(float, 0.5, 2**20), metavar="GIB", help="for the whole process (what is free)")
     add("--plan", dest="plan_only", action="store_true", help="print how memory would be divided, and exit")
+
+    add = parser.add_argument_group("drafts").add_argument
+    add("--mtp", type=depth, metavar="N", help=f"drafts for each step: 0 to {MAX_DRAFTS}, or auto (auto)")
+    add("-md", "--model-draft", dest="draft_model", metavar="FILE", help="a GGUF file with the model's MTP block")
 
     add = parser.add_argument_group("experts that do not all fit the GPU").add_argument
     add("--expert-share", type=share, metavar="SHARE", help="of the experts that get GPU slots (as many as fit)")

@@ -5,6 +5,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 MAX_TOP_LOGPROBS = 20
+MAX_DRAFTS = 7
 
 
 class RunnerOptions(Struct, frozen=True):
@@ -15,6 +16,8 @@ class RunnerOptions(Struct, frozen=True):
     threads: int | None = None  # None is one for each physical core
     cache_ram: int = 4096  # MiB for checkpoints, and for pages evicted from a GPU
     vram: float | None = None  # GiB for the whole process; None is what is free
+    mtp: int | None = None  # drafts for each step; None chooses as it goes
+    draft_model: str | None = None  # path of a GGUF file with the MTP block
     plan_only: bool = False  # stop after planning
     expert_share: float | None = None  # of the experts that get GPU slots; None is as many as fit
     # The next three are measured at start if None.
@@ -41,6 +44,7 @@ class Ready(Struct, frozen=True, tag=True):
     checkpoints: int = 0
     spare_pages: int = 0  # in RAM, for pages evicted from the device
     least_rows: int = 32  # a smaller prefill chunk would take about as long
+    vram_bytes: int = 0  # the whole process's, as planned
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -123,3 +127,4 @@ class Token(Struct, array_like=True):
 class Result(Struct, tag=True):
     tokens: list[Token | None]  # one for each span that samples; None if its sequence had ended, and did not advance
     seconds: float
+    expert_hit_rate: float | None = None  # since the start; None if all experts are in one place

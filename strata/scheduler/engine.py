@@ -21,6 +21,7 @@ class Engine:
     def __init__(self, link: Link, ready: Ready) -> None:
         self.link, self.ready, self.scheduler = link, ready, Scheduler(ready)
         self.error: RunnerError | None = None
+        self.expert_hit_rate: float | None = None
 
     @property
     def waiting(self) -> int:
@@ -43,7 +44,9 @@ class Engine:
         """Until the runner is gone."""
         try:
             while True:
-                self.scheduler.complete(await self.link.result())
+                result = await self.link.result()
+                self.expert_hit_rate = result.expert_hit_rate
+                self.scheduler.complete(result)
                 self._send_steps()
         except RunnerError as error:
             self.error = error

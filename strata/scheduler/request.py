@@ -4,12 +4,23 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from strata.errors import StrataError
 from strata.messages import Sampling, Token
 
 Finish = Literal["stop", "length", "cancelled"]
+
+
+class Constraint(Protocol):
+    """Limits one reply to a language. It is called on worker threads, one call at a time."""
+
+    def advance(self, taken: list[int], drafts: list[int]) -> list[bytes]:
+        """Notes that the reply grew by `taken`, and returns masks of the tokens that may follow.
+
+        The first mask is for the next token. One more follows for each leading draft that is allowed, as if it had
+        been taken. Token t is bit t % 8 of byte t // 8, and at least one is set. StrataError ends the request.
+        """
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     reuse: bool = True  # False computes the whole prompt, whatever is cached
     marks: tuple[int, ...] = ()  # prompt lengths that later prompts are likely to share
+    constraint: Constraint | None = None
 
 
 class Generation:
@@ -30,6 +42,7 @@ class Generation:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.cached = 0  # prompt tokens that were not computed
+        self.drafted = self.drafts_accepted = 0
         self.finish: Finish | None = None
         # On the clock of time.monotonic(). All three start as the time of arrival.
         self.admitted_at = self.first_token_at = self.last_token_at = time.monotonic()
