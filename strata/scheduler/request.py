@@ -42,6 +42,7 @@ class Generation:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.cached = 0  # prompt tokens that were not computed
+        self.processed = 0  # prompt tokens that are cached or computed, once a step has run
         self.drafted = self.drafts_accepted = 0
         self.finish: Finish | None = None
         # On the clock of time.monotonic(). All three start as the time of arrival.

@@ -71,6 +71,7 @@ class Scheduler:
                 continue
             sequence.computed += each.span.count
             if each.prefill:
+                sequence.generation.processed = min(sequence.computed, len(sequence.request.prompt))
                 self.cache.publish(sequence.tokens, sequence.computed, sequence.pages, each.checkpoint)
             if token is not None:
                 self._accept(sequence, token, now)
