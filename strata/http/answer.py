@@ -33,6 +33,8 @@ class Timings(Struct):
     predicted_n: int
     predicted_ms: float
     predicted_per_second: float
+    draft_n: int = 0
+    draft_n_accepted: int = 0
 
 
 class Answer:
@@ -104,6 +106,8 @@ class Answer:
             predicted_n=predicted,
             predicted_ms=1000 * decode,
             predicted_per_second=decoded / decode if decode else 0.0,
+            draft_n=sum(generation.drafted for generation in self.generations),
+            draft_n_accepted=sum(generation.drafts_accepted for generation in self.generations),
         )
 
 

@@ -9,11 +9,9 @@ from aiohttp.typedefs import Handler
 
 from strata.errors import StrataError
 from strata.http import info
-from strata.http.body import MAX_BODY_BYTES, json_response
-from strata.http.chat_completions import chat_completions
-from strata.http.completions import completions
-from strata.http.errors import ApiError
-from strata.http.openai import error_body
+from strata.http.body import MAX_BODY_BYTES
+from strata.http.errors import ApiError, error_response
+from strata.http.protocols import PROTOCOL_ROUTES
 from strata.http.service import LOADING, Loading, log
 
 BACKLOG = 2048  # connections that arrive together; past it, a client waits a second to try again
@@ -23,9 +21,7 @@ ROUTES = [
     web.get("/health", info.health),
     web.post("/tokenize", info.tokenize),
     web.post("/detokenize", info.detokenize),
-    web.post("/v1/completions", completions),
-    web.post("/v1/chat/completions", chat_completions),
-    web.post("/chat/completions", chat_completions),
+    *PROTOCOL_ROUTES,
     web.get("/v1/models", info.models),
     web.get("/models", info.models),
     web.get("/v1/models/{id:.+}", info.model),
@@ -51,10 +47,7 @@ async def report_errors(request: web.Request, handler: Handler) -> web.StreamRes
         error = ApiError(500, "The server failed; its log has the cause.")
     if request.method == "POST":  # polls of /health would fill the log
         log.info("%.80s: %d %s", request.rel_url.raw_path, error.status, error.code or error.param or "")
-    response = json_response(error_body(error), error.status)
-    if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    return response
+    return error_response(request.path, error)
 
 
 @asynccontextmanager

@@ -115,6 +115,12 @@ def _plan(service: Service, body: ChatBody) -> Job:
     return service.plan([prompt], "messages", body, body.top_logprobs if body.logprobs else None)
 
 
+def prompt_text(service: Service, body: ChatBody) -> str:
+    """The prompt that the model would read, however long."""
+    messages = [_message(index, message) for index, message in enumerate(body.messages)]
+    return service.tokenizer.decode(service.render(Conversation(messages, body.chat_template_kwargs), "messages").ids)
+
+
 class ChatFormat(Format):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 

@@ -1,6 +1,22 @@
 """Failures that a client is told about. Each protocol gives them its own shape."""
 
+from typing import Any
+
+from aiohttp import web
+
 from strata.errors import StrataError
+
+BUSY = (429, 503)
+OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "unavailable_error"}
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(StrataError):
@@ -29,3 +45,23 @@ class Overflow(ApiError):
         )
         super().__init__(400, message, param, "context_length_exceeded")
         self.tokens, self.limit = tokens, limit
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    """OpenAI's shape, which llama-server's routes share."""
+    kind = OPENAI_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def anthropic_error_body(error: ApiError) -> dict[str, Any]:
+    message = str(error)
+    if isinstance(error, Overflow):  # the reply needs a token, so a prompt as long as the context is one too long
+        message = f"prompt is too long: {error.tokens} tokens > {min(error.limit, error.tokens - 1)} maximum"
+    kind = ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(path: str, error: ApiError) -> web.Response:
+    """In the shape that the clients of that path expect."""
+    body = anthropic_error_body(error) if path.startswith("/v1/messages") else error_body(error)
+    return web.json_response(body, status=error.status, headers={"Retry-After": "1"} if error.status in BUSY else None)

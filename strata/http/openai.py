@@ -12,14 +12,12 @@ from strata.chat.reply import Piece
 from strata.errors import StrataError
 from strata.http.answer import Answer, Job, Timings
 from strata.http.body import json_response
-from strata.http.errors import ApiError, BadField
+from strata.http.errors import ApiError, BadField, error_body
 from strata.http.options import Options
-from strata.http.service import Service
+from strata.http.service import Service, service_of
 from strata.http.sse import event, event_stream
 
 Json = dict[str, Any]
-
-ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "unavailable_error"}
 
 
 class StreamOptions(Struct):
@@ -82,11 +80,6 @@ class Format(ABC):
         return None
 
 
-def error_body(error: ApiError) -> Json:
-    kind = ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
-
-
 def finite(logprob: float | None) -> float:
     """JSON has no -inf; OpenAI writes -9999."""
     return logprob if logprob is not None and logprob > -9999 else -9999.0
@@ -135,7 +128,8 @@ async def _stream(request: web.Request, body: Body, answer: Answer, form: Format
         await write(chunk(last, body.timings_per_token) + chunk(finish, answer.done))
 
     response = web.StreamResponse()
-    async with event_stream(request, response, b": keep-alive\n\n" + chunk(form.idle())) as write:
+    ping = b": keep-alive\n\n" + chunk(form.idle())
+    async with event_stream(request, response, ping, service_of(request).ping_seconds) as write:
         await write(b"".join(chunk(form.opening(index)) for index in range(len(answer.replies))))
         try:
             await answer.stream(send)

@@ -40,7 +40,7 @@ class Options(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
-    cache_prompt: bool = True
+    cache_prompt: bool | None = None
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_k: Limit | None = None
     top_p: Fraction | None = None

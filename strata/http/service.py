@@ -2,13 +2,14 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aiohttp import web
 
 from strata.chat.conversation import Conversation, Renderer
+from strata.chat.defaults import ChatDefaults
 from strata.chat.marks import Prompt
 from strata.chat.tokenizer import Tokenizer
 from strata.errors import StrataError
@@ -34,7 +35,16 @@ class Service:
     defaults: Sampling = field(default_factory=Sampling)
     max_reply: int | None = None
     created: int = field(default_factory=lambda: int(time.time()))
+    chat: ChatDefaults = field(default_factory=ChatDefaults)
+    ping_seconds: float = 10  # of silence in a stream; 0 sends no pings
+    cache_prompt: bool = True  # for requests that do not say
+    observers: list[Callable[[Answer], None]] = field(default_factory=list)  # each is called when an answer ends
     _answers: set[Answer] = field(default_factory=set)
+
+    @property
+    def supports_tools(self) -> bool:
+        """A model whose template knows no tools is told of them in its system message."""
+        return self.renderer is not None
 
     def render(self, conversation: Conversation, param: str) -> Prompt:
         """Here and below, `param` is the protocol's name for the field, for errors."""
@@ -74,6 +84,7 @@ class Service:
         samplings = iter(options.samplings(choices, self.defaults, ready.vocab, logprobs))
         limit = min(limit for limit in (options.reply_limit(), self.max_reply, ready.context) if limit is not None)
         stop_tokens = frozenset(() if options.ignore_eos else self.tokenizer.stop_tokens)
+        reuse = self.cache_prompt if options.cache_prompt is None else options.cache_prompt
         requests = []
         for prompt, marks in prompts:
             if not prompt:
@@ -84,7 +95,7 @@ class Service:
             self.check_ids(prompt, param)
             for _ in range(options.n):
                 sampling = next(samplings)
-                requests.append(Request(prompt, min(limit, room), sampling, stop_tokens, options.cache_prompt, marks))
+                requests.append(Request(prompt, min(limit, room), sampling, stop_tokens, reuse, marks))
         return Job(requests, options.n, options.stop_strings())
 
     @contextmanager
@@ -101,6 +112,8 @@ class Service:
             self._answers.remove(answer)
             answer.cancel()
             _log(route, answer, time.monotonic() - arrived)
+            for observer in self.observers:
+                observer(answer)
 
     def fail_all(self, error: StrataError) -> None:
         for answer in self._answers:

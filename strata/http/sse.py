@@ -20,7 +20,9 @@ def event(value: Any) -> bytes:
 
 
 @asynccontextmanager
-async def event_stream(request: web.Request, response: web.StreamResponse, ping: bytes) -> AsyncIterator[Write]:
+async def event_stream(
+    request: web.Request, response: web.StreamResponse, ping: bytes, seconds: float = KEEP_ALIVE_SECONDS
+) -> AsyncIterator[Write]:
     """Sends the headers at once, and `ping` after every silence. A client that has left ends the block quietly."""
     written = monotonic()
 
@@ -31,9 +33,9 @@ async def event_stream(request: web.Request, response: web.StreamResponse, ping:
 
     async def keep_alive() -> None:
         with suppress(ConnectionError):
-            while True:
-                await asyncio.sleep(written + KEEP_ALIVE_SECONDS - monotonic())
-                if monotonic() >= written + KEEP_ALIVE_SECONDS:
+            while seconds > 0:
+                await asyncio.sleep(written + seconds - monotonic())
+                if monotonic() >= written + seconds:
                     await write(ping)
 
     response.headers.update(HEADERS)

@@ -7,7 +7,6 @@ import openai
 import pytest
 
 from strata.errors import RunnerError
-from strata.http import sse
 from strata.http.service import MAX_WAITING
 from strata.messages import Token
 from tests.http.scripted import CONTEXT, HI, events, until
@@ -74,8 +73,8 @@ async def test_a_stop_string_cancels_its_choice_while_another_goes_on(api):
     assert [(c["text"], c["finish_reason"]) for c in choices] == [("red gr", "stop"), ("red green", "length")]
 
 
-async def test_a_waiting_stream_opens_at_once_and_is_kept_alive(api, monkeypatch):
-    monkeypatch.setattr(sse, "KEEP_ALIVE_SECONDS", 0.01)
+async def test_a_waiting_stream_opens_at_once_and_is_kept_alive(api):
+    api.service.ping_seconds = 0.01
     api.engine.writes()
     async with api.open("/v1/chat/completions", messages=HI, stream=True) as response:
         assert response.headers["X-Accel-Buffering"] == "no"
