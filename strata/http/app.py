@@ -3,22 +3,36 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from ipaddress import ip_address
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from strata.errors import StrataError
 from strata.http import info
+from strata.http.access import is_preflight
 from strata.http.body import MAX_BODY_BYTES
 from strata.http.errors import ApiError, error_response
+from strata.http.llama_completion import completion
 from strata.http.protocols import PROTOCOL_ROUTES
 from strata.http.service import LOADING, Loading, log
+from strata.http.site import SITE, Site, index, page_file
 
 BACKLOG = 2048  # connections that arrive together; past it, a client waits a second to try again
 SHUTDOWN_SECONDS = 1.0  # for the last words to open requests
 
 ROUTES = [
+    web.get("/", index),
+    web.get("/page/{name}", page_file),
     web.get("/health", info.health),
+    web.get("/v1/health", info.health),
+    web.get("/metrics", info.metrics),
+    web.get("/props", info.props),
+    web.get("/slots", info.slots),
+    web.post("/slots/{id}", info.slot_action),
+    web.post("/apply-template", info.apply_template),
+    web.post("/completion", completion),
+    web.post("/completions", completion),
     web.post("/tokenize", info.tokenize),
     web.post("/detokenize", info.detokenize),
     *PROTOCOL_ROUTES,
@@ -50,11 +64,18 @@ async def report_errors(request: web.Request, handler: Handler) -> web.StreamRes
     return error_response(request.path, error)
 
 
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    request.app[SITE].access.check(request)
+    return web.Response(status=204) if is_preflight(request) else await handler(request)
+
+
 @asynccontextmanager
-async def listen(loading: Loading, host: str, port: int) -> AsyncIterator[str]:
+async def listen(loading: Loading, host: str, port: int, site: Site | None = None) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives the URL. Open requests then end with an error."""
-    app = web.Application(middlewares=[report_errors], client_max_size=MAX_BODY_BYTES)
-    app[LOADING] = loading
+    app = web.Application(middlewares=[report_errors, guard], client_max_size=MAX_BODY_BYTES)
+    app[LOADING], app[SITE] = loading, (site := site or Site())
+    app.on_response_prepare.append(site.access.add_headers)
     app.add_routes(ROUTES)
     logging.getLogger("aiohttp.server").disabled = True  # it logs malformed requests, with their text and a traceback
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
@@ -65,6 +86,8 @@ async def listen(loading: Loading, host: str, port: int) -> AsyncIterator[str]:
         except (OSError, UnicodeError) as error:
             reason = str(getattr(error, "strerror", error)).rpartition(": ")[2].lower()
             raise StrataError(f"cannot listen on {host} port {port}: {reason}") from None
+        if not site.access.keys and not all(ip_address(address[0]).is_loopback for address in runner.addresses):
+            log.warning("Anyone who can reach this machine can use the server: set --api-key, or --host 127.0.0.1.")
         bound_host, bound_port = runner.addresses[0][:2]
         yield f"http://[{bound_host}]:{bound_port}" if ":" in bound_host else f"http://{bound_host}:{bound_port}"
     finally:

@@ -1,15 +1,20 @@
-"""Routes that never wait for the engine: health, the model's description and its tokenizer."""
+"""Routes that never wait for the engine: the server's state, the model's description and its tokenizer."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from aiohttp import web
 from msgspec import Meta, Struct
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from strata.http.body import json_response, read
+from strata.http.chat_completions import ChatBody, prompt_text
+from strata.http.errors import ApiError
 from strata.http.service import Service, service_of
+from strata.http.site import SITE
 
 MAX_TOKENIZE_CHARS = 4_000_000
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
 
 
 class TokenizeBody(Struct):
@@ -25,7 +30,52 @@ class DetokenizeBody(Struct):
 
 async def health(request: web.Request) -> web.Response:
     service_of(request)
+    if request.app[SITE].metrics.stuck():
+        raise ApiError(503, "The model has stopped answering.")
     return json_response({"status": "ok"})
+
+
+async def metrics(request: web.Request) -> web.Response:
+    service_of(request)
+    return web.Response(body=generate_latest(request.app[SITE].metrics), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def props(request: web.Request) -> web.Response:
+    service, site = service_of(request), request.app[SITE]
+    tokenizer, limit = service.tokenizer, -1 if service.max_reply is None else service.max_reply
+    params = {name: getattr(service.defaults, name) for name in SAMPLING} | {"n_predict": limit, "max_tokens": limit}
+    return json_response(
+        {
+            "default_generation_settings": {"n_ctx": service.engine.ready.context, "params": params},
+            "total_slots": service.engine.ready.slots,
+            "model_alias": service.name,
+            "model_path": site.model_path,
+            "modalities": {"vision": False, "audio": False},
+            "chat_template": service.renderer._template.source if service.renderer else "",
+            "chat_template_caps": dict.fromkeys(("supports_tools", "supports_tool_calls"), service.supports_tools),
+            "bos_token": "" if tokenizer.bos is None else tokenizer.decode([tokenizer.bos]),
+            "eos_token": "" if tokenizer.eos is None else tokenizer.decode([tokenizer.eos]),
+            "endpoint_slots": site.show_slots,
+            "endpoint_metrics": True,
+            "build_info": "strata",
+        }
+    )
+
+
+async def slots(request: web.Request) -> web.Response:
+    engine = service_of(request).engine
+    if not request.app[SITE].show_slots:
+        raise ApiError(501, "The server was started with --no-slots.")
+    busy, context = {sequence.slot for sequence in engine.scheduler.running}, engine.ready.context
+    if request.query.get("fail_on_no_slot") and len(busy) == engine.ready.slots:
+        raise ApiError(503, "No slot is free.")
+    return json_response(
+        [{"id": id, "n_ctx": context, "is_processing": id in busy} for id in range(engine.ready.slots)]
+    )
+
+
+async def slot_action(request: web.Request) -> web.Response:
+    raise ApiError(501, "This server cannot save, restore or erase slots.")
 
 
 def _describe(service: Service) -> dict[str, Any]:
@@ -43,6 +93,7 @@ def _describe(service: Service) -> dict[str, Any]:
         "max_input_tokens": ready.context,
         "max_model_len": ready.context,
         "context_length": ready.context,
+        "capabilities": {"text": True, "tools": service.supports_tools, "images": False},
         "meta": {"n_ctx": ready.context, "n_ctx_train": ready.trained_context, "n_vocab": ready.vocab},
     }
 
@@ -75,6 +126,12 @@ async def tokenize(request: web.Request) -> web.Response:
 
     _, tokens = await read(request, TokenizeBody, encode)
     return json_response({"tokens": tokens})
+
+
+async def apply_template(request: web.Request) -> web.Response:
+    service = service_of(request)
+    _, prompt = await read(request, ChatBody, lambda body: prompt_text(service, body))
+    return json_response({"prompt": prompt})
 
 
 async def detokenize(request: web.Request) -> web.Response:

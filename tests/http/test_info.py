@@ -1,6 +1,7 @@
 import pytest
 
-from tests.http.scripted import BOS, CONTEXT, END, VOCAB
+from tests.http.scripted import BOS, CHATML, CONTEXT, END, HI, VOCAB
+from tests.http.sites import site_api
 
 
 async def test_health_and_requests_while_loading(api):
@@ -15,7 +16,37 @@ async def test_models(sdk):
     [model] = [model async for model in sdk.models.list()]
     assert (model.id, model.max_model_len, model.context_length) == ("bytes", CONTEXT, CONTEXT)
     assert model.meta == {"n_ctx": CONTEXT, "n_ctx_train": 4 * CONTEXT, "n_vocab": VOCAB}
+    assert model.capabilities == {"text": True, "tools": True, "images": False}
     assert await sdk.models.retrieve("owner/other") == model
+
+
+async def test_props(api):
+    api.service.max_reply = 7
+    _, props = await api.get("/props")
+    settings = props["default_generation_settings"]
+    assert (settings["n_ctx"], settings["params"]["n_predict"], settings["params"]["top_p"]) == (CONTEXT, 7, 1)
+    assert (props["total_slots"], props["chat_template"], props["eos_token"]) == (4, CHATML, "<|im_end|>")
+    assert props["modalities"]["vision"] is False
+
+
+async def test_a_model_without_a_template_has_no_tools(api):
+    api.service.renderer = None
+    assert (await api.get("/props"))[1]["chat_template"] == ""
+    assert (await api.get("/v1/models/any"))[1]["capabilities"]["tools"] is False
+
+
+async def test_apply_template(api):
+    prompt = (await api.post("/apply-template", messages=HI))["prompt"]
+    assert prompt.endswith("<|im_start|>user:hi<|im_end|><|im_start|>assistant:") and not api.engine.generations
+
+
+async def test_what_is_switched_off_or_missing_says_so():
+    async with site_api(show_page=False, show_slots=False) as api:
+        assert (await api.get("/slots"))[0] == 501
+        assert (await api.get("/page/main.js"))[0] == 404
+        assert "cannot save" in (await api.post("/slots/0?action=save", 501, filename="a"))["error"]["message"]
+        async with api.session.head(api.url) as response:
+            assert (response.status, response.content_type) == (200, "text/plain")
 
 
 @pytest.mark.parametrize(

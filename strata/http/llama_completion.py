@@ -1,0 +1,109 @@
+"""POST /completion, llama-server's own form of a text completion."""
+
+from typing import Annotated, Any, cast
+
+from aiohttp import web
+from msgspec import Meta
+
+from strata.chat.marks import Prompt
+from strata.chat.reply import Piece
+from strata.errors import StrataError
+from strata.http.answer import Answer, Job
+from strata.http.body import json_response, read
+from strata.http.errors import ApiError, BadField, error_body
+from strata.http.openai import Body, Json, finite
+from strata.http.options import MAX_CHOICES
+from strata.http.service import Service, service_of
+from strata.http.sse import event, event_stream
+from strata.messages import MAX_TOP_LOGPROBS
+
+
+class LlamaBody(Body, kw_only=True):
+    prompt: str | list[int | str | list[int | str]]
+    n_probs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    return_tokens: bool = False
+    post_sampling_probs: bool = False
+    lora: Any = None
+
+    def unsupported(self) -> dict[str, Any]:
+        return super().unsupported() | {"post_sampling_probs": self.post_sampling_probs, "lora": self.lora}
+
+
+def _ids(service: Service, prompt: str | list[int | str]) -> list[int]:
+    """Texts and ids may be mixed. Only a text that comes first brings the BOS."""
+    ids: list[int] = []
+    for index, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
+        if isinstance(part, int):
+            ids.append(part)
+        elif len(ids) <= service.engine.ready.context:  # past it, the prompt is refused whatever follows
+            ids += service.encode(part, "prompt")[len(service.encode("", "prompt")) if index else 0 :]
+    return ids
+
+
+def _plan(service: Service, body: LlamaBody) -> Job:
+    body.refuse_unsupported()
+    given = body.prompt
+    several = isinstance(given, list) and given and not any(isinstance(part, int) for part in given)
+    if isinstance(given, list) and sum(not isinstance(part, int) for part in given) > MAX_CHOICES:
+        raise BadField("prompt", f"a list can hold at most {MAX_CHOICES} texts or lists")
+    if not several and any(isinstance(part, list) for part in given):
+        raise BadField("prompt", "a list cannot mix token ids with lists")
+    prompts = cast(list[str | list[int | str]], given if several else [given])
+    return service.plan([Prompt(_ids(service, prompt)) for prompt in prompts], "prompt", body, body.n_probs or None)
+
+
+def _chunk(service: Service, body: LlamaBody, answer: Answer, index: int, piece: Piece) -> Json:
+    def entry(token: int, logprob: float | None) -> Json:
+        data = service.tokenizer.piece(token)
+        return {"id": token, "token": data.decode(errors="replace"), "bytes": list(data), "logprob": finite(logprob)}
+
+    reply, prompt_tokens = answer.replies[index], len(answer.job.requests[index].prompt)
+    chunk: Json = {
+        "index": index,
+        "content": piece.text,
+        "tokens": [token.id for token in piece.tokens] if body.stream or body.return_tokens else [],
+        "id_slot": -1,
+        "stop": piece.finish is not None,
+        "tokens_predicted": reply.count,
+        "tokens_evaluated": prompt_tokens,
+    }
+    if body.n_probs:
+        chunk["completion_probabilities"] = [
+            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
+            for token in piece.tokens
+        ]
+    if piece.finish or body.timings_per_token:
+        chunk["timings"] = answer.timings()
+    if piece.finish:
+        chunk |= {
+            "model": service.name,
+            "truncated": False,
+            "stop_type": "word" if reply.stop_string else "limit" if piece.finish == "length" else "eos",
+            "stopping_word": reply.stop_string or "",
+            "tokens_cached": prompt_tokens + max(0, reply.count - 1),  # what the cache holds now, not what it gave
+        }
+    return chunk
+
+
+async def completion(request: web.Request) -> web.StreamResponse:
+    service = service_of(request)
+    body, job = await read(request, LlamaBody, lambda body: _plan(service, body))
+
+    async def send(index: int, piece: Piece) -> None:
+        """The last chunk has no text of its own."""
+        if piece.text or piece.tokens:
+            await write(event(_chunk(service, body, answer, index, Piece(piece.text, piece.tokens))))
+        if piece.finish:
+            await write(event(_chunk(service, body, answer, index, Piece("", [], piece.finish))))
+
+    with service.submit(job, request.path) as answer:
+        if not body.stream:
+            wholes = [_chunk(service, body, answer, *each) for each in enumerate(await answer.collect())]
+            return json_response(wholes if len(wholes) > 1 else wholes[0])
+        response = web.StreamResponse()
+        async with event_stream(request, response, b": keep-alive\n\n", service.ping_seconds) as write:
+            try:
+                await answer.stream(send)
+            except StrataError as error:
+                await write(event(error_body(ApiError.of(error))))
+        return response
