@@ -12,15 +12,17 @@ from pathlib import Path
 import uvloop
 from rich.console import Console
 
-from strata.arguments import parse_args, runner_options
+from strata.arguments import chat_defaults, parse_args, runner_options, sampling_defaults
 from strata.chat.conversation import Renderer
 from strata.chat.template import load_template
 from strata.chat.tokenizer import Tokenizer
 from strata.errors import StrataError
 from strata.flags import log_to_stdout
+from strata.http.access import Access
 from strata.http.app import listen
 from strata.http.options import model_defaults
 from strata.http.service import Loading, Service, log
+from strata.http.site import Site
 from strata.messages import Sampling
 from strata.runner.process import RunnerProcess
 from strata.scheduler.engine import Engine
@@ -38,8 +40,9 @@ def load_text_side(path: Path, template_file: Path | None) -> tuple[Tokenizer, R
 async def serve(args: argparse.Namespace) -> None:
     """Runs until it is cancelled, or raises StrataError."""
     started, loading = time.monotonic(), Loading()
+    site = Site(Access(args.keys, args.cors_origins), args.ui, args.show_slots)
     # The runner is closed last, so that open requests hear of a shutdown, not of a lost runner.
-    async with AsyncExitStack() as afterwards, listen(loading, args.host, args.port) as url:
+    async with AsyncExitStack() as afterwards, listen(loading, args.host, args.port, site) as url:
         log.info("listening on %s", url)
         path = await asyncio.to_thread(resolve, args.model)
         runner = await RunnerProcess.spawn(runner_options(args, path))
@@ -51,8 +54,19 @@ async def serve(args: argparse.Namespace) -> None:
 
         name = args.alias or (Path(args.model).name if Path(args.model).exists() else args.model)
         engine = Engine(runner, ready)
-        max_reply = None if args.n_predict == -1 else args.n_predict
-        loading.service = Service(name, engine, tokenizer, renderer, defaults, max_reply)
+        loading.service = Service(
+            name,
+            engine,
+            tokenizer,
+            renderer,
+            defaults=sampling_defaults(args, defaults),
+            max_reply=None if args.n_predict < 0 else args.n_predict,
+            chat=chat_defaults(args),
+            ping_seconds=max(0, args.sse_ping_interval),
+            cache_prompt=args.cache_prompt,
+        )
+        site.model_path = str(path)
+        site.metrics.watch(loading.service, runner.process.pid)
         if renderer is None:
             log.info("the model has no chat template, so chat needs --chat-template-file")
         seconds = time.monotonic() - started
@@ -83,8 +97,8 @@ async def serve_until_signal(args: argparse.Namespace) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = parse_args(argv)
     log_to_stdout()
+    args = parse_args(argv)
     try:
         uvloop.run(show_plan(args) if args.plan_only else serve_until_signal(args))
     except StrataError as error:

@@ -18,6 +18,7 @@ import torch
 
 from strata.loadtest import Server, Workload, measure
 from tests.http.scripted import Api, events, until
+from tests.http.test_metrics import scrape
 
 COMMAND = [sys.executable, "-m", "strata.server", "--port", "0", "--device", "cpu"]
 PROMPT = list(range(10, 80))
@@ -113,6 +114,24 @@ async def test_a_client_that_leaves_is_cut_off_and_the_next_is_served(api, serve
     assert (await api.complete(max_tokens=2, ignore_eos=True))["usage"]["completion_tokens"] == 2
 
 
+async def test_slots_and_metrics_follow_a_request_that_is_given_up(api):
+    async def figures_once(processing):
+        async with asyncio.timeout(30):
+            while (figures := await scrape(api))["requests_processing"] != processing:
+                await asyncio.sleep(0.01)
+        return figures, [slot["is_processing"] for slot in (await api.get("/slots"))[1]]
+
+    await figures_once(processing=0)
+    unstreamed = asyncio.create_task(api.complete(**LONG))
+    figures, slots = await figures_once(processing=2)
+    assert slots == [True, True] and figures["requests_deferred"] > 0 and figures["strata_kv_pages_used"] > 0
+    assert figures["strata_runner_process_resident_memory_bytes"] > 0
+    assert (await api.get("/slots?fail_on_no_slot=1"))[0] == 503
+    unstreamed.cancel()
+    figures, slots = await figures_once(processing=0)
+    assert (slots, figures["requests_deferred"], figures["strata_kv_pages_used"]) == ([False, False], 0, 0)
+
+
 async def test_bad_requests_leave_a_stream_as_it_was(api):
     body = {"prompt": PROMPT, "temperature": 0, "max_tokens": 100, "ignore_eos": True, "cache_prompt": False}
     alone = (await api.complete(**body))["choices"][0]["text"]
@@ -168,6 +187,19 @@ async def test_a_template_file_and_a_reply_limit(model, session, tmp_path):
         program.log_until("ready")
         reply = await Api(program.url, session).chat(ignore_eos=True)
     assert (reply["model"], reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (model.name, 3, 3)
+
+
+async def test_a_llama_server_command_line(model, session):
+    flags = "-t 1 -ngl 99 -cmoe -fa on --jinja --api-key k --temp 0 --no-cache-prompt --no-slots"
+    with started(model, *flags.split()) as program:
+        program.log_until("ready")
+        api = Api(program.url, session)
+        assert (await api.get("/props"))[0] == 401
+        session.headers["x-api-key"] = "k"
+        assert (await api.get("/props"))[1]["model_path"] == str(model)
+        assert (await api.get("/slots"))[0] == 501
+        first, second = [await api.post("/completion", prompt=PROMPT, n_predict=8, ignore_eos=True) for _ in range(2)]
+    assert (second["content"], second["timings"]["cache_n"]) == (first["content"], 0)
 
 
 def last_words(*flags):

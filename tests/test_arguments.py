@@ -1,0 +1,149 @@
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from strata.arguments import chat_defaults, parse_args, runner_options, sampling_defaults
+from strata.chat.defaults import ChatDefaults
+from strata.messages import MAX_DRAFTS, RunnerOptions, Sampling
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(line, **variables):
+        monkeypatch.setattr(os, "environ", {"COLUMNS": "120", **variables})
+        return parse_args(["-m", "m.gguf", *shlex.split(line)])
+
+    return parse
+
+
+@pytest.fixture
+def refusal(parse, capsys):
+    def refusal(line, **variables):
+        with pytest.raises(SystemExit, match="2"):
+            parse(line, **variables)
+        [complaint] = capsys.readouterr().err.splitlines()
+        return complaint
+
+    return refusal
+
+
+def test_no_flags_give_the_defaults_and_no_warning(parse, caplog):
+    args = parse("")
+    assert runner_options(args, Path("m.gguf")) == RunnerOptions("m.gguf")
+    assert (chat_defaults(args), sampling_defaults(args, Sampling())) == (ChatDefaults(), Sampling())
+    assert (args.host, args.keys, args.cors_origins, caplog.messages) == ("127.0.0.1", [], [], [])
+
+
+def test_a_pasted_command_line_works_with_one_warning(parse, caplog):
+    args = parse(
+        "--alias coder --port 9931 -c 65536 -np 2 -ngl 99 --n-cpu-moe 24 -fa on --jinja -b 4096 -ub 2048 --no-mmap "
+        "-ctk f16 -ctv f16 --temp 0.6 --top_k 20 --top-p 0.95 --min-p 0.0 --presence-penalty 1.5 --dry-multiplier 0.0 "
+        """--chat-template-kwargs '{"enable_thinking": false}' --reasoning-budget 512 --no-reasoning-preserve -fa """
+        "--spec-type draft-mtp --spec-draft-n-max 3 --metrics --no-context-shift -t -1 --fit off --cache-reuse 256"
+    )
+    assert runner_options(args, Path("m.gguf")) == RunnerOptions("m.gguf", context=65536, slots=2, mtp=3)
+    from_file = Sampling(temperature=1.2, min_p=0.1, repeat_penalty=1.1)
+    assert sampling_defaults(args, from_file) == Sampling(0.6, 20, 0.95, 0.0, 1.1, presence_penalty=1.5)
+    assert chat_defaults(args) == ChatDefaults(
+        {"enable_thinking": False}, reasoning_budget=512, preserve_reasoning=False
+    )
+    [warning] = caplog.messages
+    ignored = "--n-cpu-moe -fa --jinja -b -ub --no-mmap --metrics --no-context-shift --fit --cache-reuse -ngl"
+    assert warning.endswith(": " + ignored)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-ngl 0", {"device": "cpu"}),
+        ("-ngl all", {"device": "auto"}),
+        ("-ngl 0 --device cuda", {"device": "cuda"}),
+        ("-dev none", {"device": "cpu"}),
+        ("-dev CUDA1", {"device": "cuda:1"}),
+        ("-sm none -mg 2", {"device": "cuda:2"}),
+        ("-cmoe", {"expert_share": 0}),
+        ("-cmoe --expert-share 0.5", {"expert_share": 0.5}),
+        ("-ot .ffn_.*_exps.=CPU", {"expert_share": 0}),
+        ("-ot up_exps=CPU,down_exps=CPU", {"expert_share": 0}),
+        ("-ot 'blk\\.1[0-9]\\.ffn_.*_exps=CPU'", {"expert_share": None}),
+        ("--spec-type none --draft-max 3", {"mtp": 0}),
+        ("--spec-type draft-mtp", {"mtp": None}),
+        ("--draft-max 16", {"mtp": MAX_DRAFTS}),
+        ("--mtp 2 --draft-max 5", {"mtp": 2}),
+        ("-np -1 -cram -1 -t -1 -s -1", {"slots": 8, "cache_ram": 4096, "threads": None, "seed": None}),
+        ("-hf owner/repo:Q4_K_M", {"model": "owner/repo:Q4_K_M"}),
+        ("--no-webui --no-slots --no-cache-prompt", {"ui": False, "show_slots": False, "cache_prompt": False}),
+        ("--api-key a,b --api-key=c_d", {"keys": ["a", "b", "c_d"]}),
+        ("--cors-origins 'https://A.example/, localhost'", {"cors_origins": ["https://a.example", "localhost"]}),
+    ],
+)
+def test_a_flag_is_mapped(parse, line, expected):
+    args = parse(line)
+    assert {name: getattr(args, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("-ctk q8_0", "always f16"),
+        ("--cache-type-v q4_0", "always f16"),
+        ("--slot-save-path slots", "cannot be saved"),
+        ("--context-shift", "never shifted"),
+        ("--spec-type ngram-mod", "MTP"),
+        ("-ts 1,1", "one GPU"),
+        ("-mm vision.gguf", "only text"),
+        ("--lora N", "as its file describes"),
+        ("--dry-multiplier 0.8", "no such sampler"),
+        ("--temp -1", ">= 0"),
+        ("--top-p nan", "expected"),
+        ("--top-k 1.5", "int"),
+        ("--presence-penalty 3", "<= 2"),
+        ("--chat-template-kwargs [1]", "json_object"),
+        ("--chat-template-kwargs {", "json_object"),
+        ("--api-key ''", "at least one key"),
+        ("--api-key-file absent", "No such file"),
+        ("--cors-origins example.org", "https://host"),
+        ("-ot (=CPU", "unterminated"),
+    ],
+)
+def test_a_flag_is_refused_with_its_cause(refusal, line, cause):
+    complaint = refusal(line)
+    assert line.split()[0] in complaint and cause in complaint
+
+
+def test_variables_stand_for_flags_and_yield_to_them(parse, caplog):
+    args = parse(
+        "--port 2 -ctk f16",
+        LLAMA_ARG_PORT="1",
+        LLAMA_ARG_CACHE_TYPE_K="q8_0",
+        LLAMA_ARG_CTX_SIZE="4096",
+        LLAMA_ARG_N_PARALLEL="3",
+        LLAMA_ARG_THINK_BUDGET="-1",
+        LLAMA_ARG_ENDPOINT_SLOTS="0",
+        LLAMA_ARG_NO_WEBUI="True",
+        LLAMA_ARG_CPU_MOE="false",
+        LLAMA_ARG_THREADS="",
+        LLAMA_ARG_COLOUR="red",
+        LLAMA_API_KEY="-k",
+    )
+    assert (args.port, args.context, args.slots, args.keys) == (2, 4096, 3, ["-k"])
+    assert (args.show_slots, args.ui, args.expert_share, args.reasoning_budget) == (False, False, None, None)
+    assert caplog.messages == ["Not needed here, and ignored: LLAMA_ARG_COLOUR"]
+
+
+def test_a_bad_variable_is_refused(refusal):
+    assert "LLAMA_ARG_JINJA" in refusal("", LLAMA_ARG_JINJA="maybe")
+    assert "always f16" in refusal("", LLAMA_ARG_CACHE_TYPE_V="q8_0")
+
+
+def test_a_key_file_as_people_save_it(parse, refusal, tmp_path):
+    file = tmp_path / "keys.txt"
+    file.write_bytes("\ufeffone\r\n\r\n# Zoë's\r\n  two,2 \r\n".encode())
+    assert parse(f"--api-key zero --api-key-file {file}").keys == ["zero", "one", "two,2"]
+    file.write_text("# none yet\n")
+    assert "at least one key" in refusal(f"--api-key-file {file}")
+    file.write_text("sécret")
+    assert not re.search("cret", refusal(f"--api-key-file {file}"))
