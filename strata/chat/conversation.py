@@ -4,23 +4,30 @@ Clients resend their whole history each turn, so one refused message would end a
 What a template would refuse or drop is therefore shown to the model as text.
 """
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from strata.chat.marks import Prompt
-from strata.chat.template import ChatTemplate
+from strata.chat import dialect
+from strata.chat.arguments import Schema
+from strata.chat.defaults import EFFORTS, ChatDefaults
+from strata.chat.marks import Messages, Prompt
+from strata.chat.parser import Opening
+from strata.chat.syntax import END_THINK, THINK, to_json
+from strata.chat.template import ChatTemplate, Check, Markup, TemplateFailure, map_strings
 from strata.chat.tokenizer import Tokenizer
-from strata.errors import StrataError
 
 Role = Literal["system", "user", "assistant", "tool"]
+ToolChoice = Literal["auto", "none", "required"]
+T = TypeVar("T")
 
 MEDIA_NOTE = "[An attachment was left out: this model reads only text.]"
 # Its values change with every request, which would defeat the prefix cache.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
+LESSON = "You can use these tools:\n{tools}\n\nTo call one, write the following, then wait for its result:\n{example}"
+TAIL_TOKENS = 16  # hold the last tag of a prompt, even byte by byte
 
 
 @dataclass(frozen=True)
@@ -41,72 +48,154 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+
+
+@dataclass(frozen=True)
 class Conversation:
-    """A final assistant message without calls is a prefix to continue."""
+    """A final assistant message without calls is a prefix to continue. None leaves a choice to the template."""
 
     messages: list[Message]
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = "auto"
+    tool_name: str | None = None  # of the one tool that is required
+    parallel_calls: bool = True
+    schema: Schema | None = None  # of the answer
+    thinking: bool | None = None
+    effort: str | None = None  # one of EFFORTS
+    budget: int | None = None  # tokens of reasoning
+
+    @property
+    def prefix(self) -> str:
+        last = self.messages[-1] if self.messages else None
+        return last.text if last and last.role == "assistant" and not last.calls else ""
+
+    @property
+    def constrained(self) -> bool:
+        return self.schema is not None or self.tool_choice == "required"
+
+    def with_defaults(self, defaults: ChatDefaults) -> "Conversation":
+        """Of each choice, the first that is made wins: the request's before the server's, a switch before a level."""
+        own, servers = self.variables, defaults.template_kwargs
+        effort = self.effort or own.get("reasoning_effort")
+        budget = _first(int, self.budget, defaults.reasoning_budget)
+        budget = None if budget == -1 else budget
+        thinking = _first(
+            bool,
+            *(own.get("enable_thinking"), own.get("thinking"), self.thinking, effort and effort != "none"),
+            *({"on": True, "off": False}.get(defaults.reasoning), servers.get("enable_thinking")),
+            *(servers.get("thinking"), False if defaults.reasoning_effort == "none" else None),
+        )
+        keep = _first(bool, own.get("preserve_thinking"), defaults.preserve_reasoning, servers.get("preserve_thinking"))
+        variables = servers | ({} if keep is None else dialect.preserving(keep)) | own
+        effort = effort or defaults.reasoning_effort or servers.get("reasoning_effort")
+        if effort in EFFORTS:  # any other is the template's own business
+            variables.pop("reasoning_effort", None)
+        level = effort if effort in dialect.LEVELS else None
+        return replace(
+            self, variables=variables, thinking=False if budget == 0 else thinking, effort=level, budget=budget
+        )
 
 
 class Renderer:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self._template, self._tokenizer = template, tokenizer
-        system, user = Message("system", "probe_system"), Message("user", "probe_user")
-        call = Message("assistant", "", calls=(ToolCall("a1b2c3d4e", "probe_call", {}),))
-        result = Message("tool", "probe_result", call_id="a1b2c3d4e")
-        self._has_system = self._shows([system, user], "probe_system")
-        self._has_late_system = self._shows(
-            [user, Message("assistant", "probe_reply"), system], "probe_reply", "probe_system"
-        )
-        self._has_tools = self._shows([user, call, result], "probe_call", "probe_result")
+        self.template, self.tokenizer, self.dialect = template, tokenizer, dialect.Dialect(template)
+        self._template = template
 
-    def render(self, conversation: Conversation, marked: bool = False) -> Prompt:
+    def render(self, conversation: Conversation, marked: bool = False, check: Check | None = None) -> Prompt:
         """Marks take further renderings, so they are found only if `marked`."""
         messages = _pair_results(_merge_system(conversation.messages))
-        if messages and messages[-1] == Message("assistant", ""):
+        if messages and messages[-1].role == "assistant" and not (messages[-1].text or messages[-1].calls):
             messages.pop()  # nothing to continue
-        continuing = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
         messages = messages or [Message("user", "")]
+        tools = [_for_template_tool(tool) for tool in conversation.tools if conversation.tool_choice != "none"]
+        variables = self._variables(conversation)
         try:
-            return self._encode(self._fit(messages), continuing, conversation.variables, marked)
-        except StrataError:
-            return self._encode(self._alternate(messages), continuing, conversation.variables, marked)
+            listed = {"tools": tools} if tools and self.dialect.has_tools else {}
+            turns = self._fit(messages if listed else self._teach(messages, tools), bool(tools))
+            prompt = self.template.prompt(turns, variables | listed, marked, check)
+        except TemplateFailure:
+            turns = self._alternate(self._teach(messages, tools), bool(tools))
+            prompt = self.template.prompt(turns, variables, marked, check)
+        if conversation.thinking is False and self.opening(conversation, prompt.ids) == "reasoning":  # it has no switch
+            return Prompt(prompt.ids + self.tokenizer.encode(self.dialect.end_of_reasoning), prompt.marks)
+        return prompt
 
-    def _fit(self, messages: list[Message]) -> list[Message]:
-        fitted = []
+    def opening(self, conversation: Conversation, prompt: list[int]) -> Opening:
+        if not self.dialect.reasons:
+            return "text"
+        if prefix := conversation.prefix:
+            return "reasoning" if prefix.lstrip().startswith(THINK) and END_THINK not in prefix else "text"
+        tail = self.tokenizer.decode(prompt[-TAIL_TOKENS:]).rstrip()
+        return "reasoning" if tail.endswith(THINK) else "text" if tail.endswith(END_THINK) else "either"
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        continuing = bool(conversation.prefix)
+        return {
+            **(self.dialect.effort(conversation.effort) if conversation.effort else {}),
+            **conversation.variables,
+            **({} if conversation.thinking is None else dialect.thinking(conversation.thinking)),
+            "tools": self.dialect.no_tools,
+            "add_generation_prompt": not continuing,
+            "continue_final_message": continuing,
+        }
+
+    def _teach(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+        """Puts the tools in the system message, for a template that cannot list them."""
+        if not tools:
+            return messages
+        example = self.dialect.syntax.write([("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})])
+        lesson = LESSON.format(tools="\n".join(map(to_json, tools)), example=example)
+        head = messages[:1] if messages[0].role == "system" else []
+        return [Message("system", _join([*(message.text for message in head), lesson])), *messages[len(head) :]]
+
+    def _fit(self, messages: list[Message], may_call: bool) -> Messages:
+        knows = self.dialect
+        shows_calls = knows.shows_calls and (knows.has_tools or not may_call)
+        turns = []
         for index, message in enumerate(messages):
-            if message.role == "system":
-                shown = self._has_late_system if index else self._has_system
-            else:
-                shown = self._has_tools
-            fitted.append(message if shown else _as_text(message))
-        return fitted
+            shown = {
+                "system": knows.has_late_system if index else knows.has_system,
+                "tool": shows_calls or (knows.has_tools and knows.shows_results),
+            }.get(message.role, shows_calls)
+            turns.append(_for_template(message if shown else self._plain(message, may_call)))
+        return turns
 
-    def _alternate(self, messages: list[Message]) -> list[Message]:
+    def _alternate(self, messages: list[Message], may_call: bool) -> Messages:
         """The form that the strictest templates ask for: text only, by user and assistant in turn."""
-        head = messages[:1] if self._has_system and messages[0].role == "system" else []
-        turns = [
-            Message(role, _join(message.text for message in run))
-            for role, run in groupby(map(_as_text, messages[len(head) :]), lambda message: message.role)
-        ]
+        head = messages[:1] if self.dialect.has_system and messages[0].role == "system" else []
+        turns = merge_turns([self._plain(message, may_call) for message in messages[len(head) :]], "user", "assistant")
         if not turns or turns[0].role != "user":
             turns.insert(0, Message("user", ""))
-        return head + turns
+        return [_for_template(Message(message.role, message.text)) for message in head + turns]
 
-    def _encode(self, messages: list[Message], continuing: bool, variables: dict[str, Any], marked: bool) -> Prompt:
-        ending = {"add_generation_prompt": not continuing, "continue_final_message": continuing}
-        turns, variables = [_for_template(message) for message in messages], variables | ending
-        if marked:
-            return self._template.encode_marked(turns, **variables)
-        return Prompt(self._template.encode(turns, **variables))
+    def _plain(self, message: Message, may_call: bool) -> Message:
+        """A model that may call again must see its calls as it wrote them, or it would copy the note's form."""
+        if not (message.calls and may_call):
+            return _as_text(message)
+        quote = self.tokenizer.quoter.quote
+        calls = map_strings(quote, [(call.name, call.arguments) for call in message.calls])
+        return replace(message, text=Markup(_join([quote(message.text), self.dialect.syntax.write(calls)])), calls=())
 
-    def _shows(self, messages: list[Message], *words: str) -> bool:
-        """Whether the template takes these messages, and writes these words in this order."""
-        try:
-            prompt = self._tokenizer.decode(self._encode(messages, False, {}, marked=False).ids)
-        except StrataError:
-            return False
-        return re.search(".*".join(words), prompt, re.DOTALL) is not None
+
+def merge_turns(messages: list[Message], *roles: Role) -> list[Message]:
+    """Consecutive messages of these roles become one."""
+    merged: list[Message] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role in roles and len(run) > 1:
+            text, reasoning = _join(m.text for m in run), _join(m.reasoning or "" for m in run)
+            run = [Message(role, text, reasoning=reasoning, calls=tuple(call for m in run for call in m.calls))]
+        merged += run
+    return merged
+
+
+def _first(kind: type[T], *choices: Any) -> T | None:
+    return next((choice for choice in choices if isinstance(choice, kind)), None)
 
 
 def _join(texts: Iterable[str]) -> str:
@@ -140,7 +229,7 @@ def _as_text(message: Message) -> Message:
         return Message("user", f"[System message]\n{message.text}")
     if message.role == "tool":
         return Message("user", f"[Tool result]\n{message.text}")
-    calls = [f"[Tool call] {call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.calls]
+    calls = [f"[Tool call] {call.name}({to_json(call.arguments)})" for call in message.calls]
     return replace(message, text=_join([message.text, *calls]), calls=())
 
 
@@ -155,3 +244,11 @@ def _for_template(message: Message) -> dict[str, Any]:
         ],
     }
     return {"role": message.role, "content": message.text} | {key: value for key, value in optional.items() if value}
+
+
+def _for_template_tool(tool: Tool) -> dict[str, Any]:
+    parameters = tool.parameters or {"type": "object", "properties": {}}
+    return {
+        "type": "function",
+        "function": {"name": tool.name, "description": tool.description, "parameters": parameters},
+    }

@@ -1,12 +1,16 @@
 """Tokens in, text out, up to the first stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Literal
 
 from msgspec import Struct
 
 from strata.chat.tokenizer import Tokenizer
 from strata.messages import Token
+
+Finish = Literal["stop", "length"]
+Kind = Literal["reasoning", "text", "call", "arguments"]
 
 
 class StopString:
@@ -33,12 +37,28 @@ class StopString:
         return matched, None
 
 
+class Part(Struct):
+    """The text of a `call` is the tool's name. The `arguments` that follow it join to JSON, unless they were cut."""
+
+    kind: Kind
+    text: str
+
+
 class Piece(Struct):
     """A part of a reply. The text lags the tokens while a character or a possible stop string is unfinished."""
 
-    text: str
+    text: str  # of the answer alone
     tokens: list[Token]  # without the stop token
-    finish: Literal["stop", "length"] | None = None
+    finish: Finish | None = None
+    parts: list[Part] = []  # all that was written, in order
+
+    @classmethod
+    def of(cls, parts: Iterable[Part], tokens: list[Token], finish: Finish | None) -> "Piece":
+        joined: list[Part] = []
+        for kind, run in groupby(parts, lambda part: part.kind):
+            texts = [part.text for part in run]
+            joined += (Part(kind, text) for text in (texts if kind == "call" else ["".join(texts)]))
+        return cls("".join(part.text for part in joined if part.kind == "text"), tokens, finish, joined)
 
 
 class Reply:
@@ -46,29 +66,68 @@ class Reply:
 
     def __init__(self, tokenizer: Tokenizer, stop_tokens: frozenset[int], stops: Sequence[StopString] = ()) -> None:
         self.count = 0  # tokens used, up to and including the one that stopped the reply
+        self.reasoning_count = 0  # among them
         self.stop_string: str | None = None
+        self.finish: Finish | None = None
+        self.paused = False  # it takes no more tokens of the present request
         self._decoder = tokenizer.stream()
         self._stop_tokens = stop_tokens
         self._stops = stops
         self._matched = [0] * len(stops)
         self._held = ""
+        self._parts: list[Part] = []
 
     def push(self, tokens: list[Token]) -> Piece:
         """A piece with a `finish` is the last."""
-        texts: list[str] = []
-        for used, token in enumerate(tokens, 1):
-            self.count += 1
-            if token.id in self._stop_tokens:
-                return Piece("".join(texts) + self.end("stop").text, tokens[: used - 1], "stop")
-            texts.append(self._release(self._decoder.push(token.id)))
-            if self.stop_string:
-                return Piece("".join(texts), tokens[:used], "stop")
-        return Piece("".join(texts), tokens)
+        used = []
+        for token in tokens:
+            self._take(token.id)
+            if token.id not in self._stop_tokens:
+                used.append(token)
+            if self.finish or self.paused:
+                break
+        return self._piece(used)
 
-    def end(self, finish: Literal["stop", "length"]) -> Piece:
+    def end(self, finish: Finish) -> Piece:
         """No more tokens will come, so what was held back is text after all."""
-        text = self._release(self._decoder.flush())
-        return Piece(text + self._held, [], "stop" if self.stop_string else finish)
+        self._end(finish)
+        return self._piece([])
+
+    def _take(self, token: int) -> None:
+        self.count += 1
+        if token in self._stop_tokens:
+            self._end("stop")
+        else:
+            self._add(self._parse(self._decoder.push(token)))
+
+    def _end(self, finish: Finish) -> None:
+        if self.finish is None:
+            self._add(self._parse(self._decoder.flush(), finish))
+            self._release_held()
+            self.finish = self.finish or finish
+
+    def _parse(self, text: str, finish: Finish | None = None) -> list[Part]:
+        return [Part("text", text)]
+
+    def _piece(self, tokens: list[Token]) -> Piece:
+        parts, self._parts = self._parts, []
+        return Piece.of([part for part in parts if part.text], tokens, self.finish)
+
+    def _add(self, parts: list[Part]) -> None:
+        """Stop strings apply to the answer's text alone."""
+        for part in parts:
+            if part.kind == "text":
+                part = Part("text", self._release(part.text))
+            else:
+                self._release_held()
+            self._parts.append(part)
+            if self.stop_string:
+                self.finish = "stop"
+                return
+
+    def _release_held(self) -> None:
+        self._parts.append(Part("text", self._held))
+        self._held, self._matched = "", [0] * len(self._stops)
 
     def _release(self, text: str) -> str:
         """What can no longer be part of a stop string."""

@@ -14,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from strata.chat.marks import Prompt, likely_next, shared_lengths
+from strata.chat.spellings import Spellings
 from strata.chat.tokenizer import Tokenizer
 from strata.errors import StrataError
 from strata.weights.metadata import Metadata
@@ -23,10 +24,21 @@ log = logging.getLogger(__name__)
 # Follows a message that is to be continued. Its last space tells whether the template trims messages.
 CONTINUE_HERE = "STRATA_CONTINUES_HERE "
 
+Check = Callable[[str], None]  # sees a text before it is tokenized, and may raise
+
+
+class TemplateFailure(StrataError):
+    """The template refuses these messages or variables."""
+
+
+class Markup(str):
+    """Text that the server wrote, in which control tokens count. What it holds of a client's is quoted already."""
+
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
+        self.spellings = Spellings(tokenizer)
         self._tokenizer = tokenizer
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         spellings = {name: "" if id is None else tokenizer.decode([id]) for name, id in named.items()}
@@ -38,27 +50,31 @@ class ChatTemplate:
 
     def encode(self, messages: list[dict[str, Any]], /, **variables: Any) -> list[int]:
         """The prompt's ids. Only the template writes control tokens: in messages and variables, spellings are text."""
-        return self._encode(messages, variables, marked=False).ids
+        return self.prompt(messages, variables, marked=False).ids
 
     def encode_marked(self, messages: list[dict[str, Any]], /, **variables: Any) -> Prompt:
         """The same ids, and the lengths that later prompts are likely to share. It renders at most five times."""
-        return self._encode(messages, variables, marked=True)
+        return self.prompt(messages, variables, marked=True)
 
-    def _encode(self, messages: list[dict[str, Any]], variables: dict[str, Any], marked: bool) -> Prompt:
+    def prompt(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any], marked: bool, check: Check | None = None
+    ) -> Prompt:
         quoter = self._tokenizer.quoter
         try:
-            messages, variables = _map_strings(quoter.quote, [messages, variables])
+            messages, variables = map_strings(quoter.quote, [messages, variables])
             texts = [self.render(messages, **variables)]
         except RecursionError:
-            raise StrataError("the messages or tools are nested too deeply") from None
+            raise TemplateFailure("the messages or tools are nested too deeply") from None
         except StrataError as error:
-            raise StrataError(quoter.unquote(str(error))) from None
+            raise TemplateFailure(quoter.unquote(str(error))) from None
+        if check:
+            check(quoter.unquote(texts[0]))
         if marked:
             continuing = variables.pop("continue_final_message", False)
             for other in likely_next(messages, variables.get("add_generation_prompt", True) and not continuing):
                 with suppress(StrataError):  # what the template refuses costs a mark, not the request
                     texts.append(self._render(other, {**variables, "add_generation_prompt": False}))
-        ids, *others = self._tokenizer.encode_all(texts, add_special=True)
+        ids, *others = map(self.spellings.restore, self._tokenizer.encode_all(texts, add_special=True))
         return Prompt(ids, shared_lengths(ids, others))
 
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
@@ -67,12 +83,12 @@ class ChatTemplate:
             return self._render(messages, variables)
         content = messages[-1].get("content") if messages else None
         if not isinstance(content, str):
-            raise StrataError("continue_final_message needs a last message whose content is text")
+            raise TemplateFailure("continue_final_message needs a last message whose content is text")
         marked = [*messages[:-1], {**messages[-1], "content": content + CONTINUE_HERE}]
         text = self._render(marked, {**variables, "add_generation_prompt": False})
         prompt, found, rest = text.rpartition(CONTINUE_HERE.rstrip())
         if not found:
-            raise StrataError("the chat template drops the last message, so it cannot be continued")
+            raise TemplateFailure("the chat template drops the last message, so it cannot be continued")
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
     def _render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
@@ -80,7 +96,7 @@ class ChatTemplate:
         try:
             return self._template.render({**defaults, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and may fail in any way
-            raise StrataError(f"the chat template failed: {_one_line(error)}") from None
+            raise TemplateFailure(f"the chat template failed: {_one_line(error)}") from None
 
 
 def load_template(metadata: Mapping[str, Any], tokenizer: Tokenizer, file: Path | None = None) -> ChatTemplate | None:
@@ -115,6 +131,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
+    environment.filters["from_json"] = json.loads
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     return environment
@@ -128,13 +145,13 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _map_strings(function: Callable[[str], str], value: Any) -> Any:
+def map_strings(function: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, str):
-        return function(value)
+        return value if isinstance(value, Markup) else function(value)
     if isinstance(value, dict):
-        return {_map_strings(function, key): _map_strings(function, item) for key, item in value.items()}
+        return {map_strings(function, key): map_strings(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_strings(function, item) for item in value]
+        return [map_strings(function, item) for item in value]
     return value
 
 

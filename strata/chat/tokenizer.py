@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Annotated, Any
 
 import msgspec
@@ -44,7 +45,8 @@ class Tokenizer:
 
         marker_types = (*CONTROL_TYPES, TokenType.USER_DEFINED)
         self._markers = {self._tokens[id]: id for id, type in enumerate(self._types) if type in marker_types}
-        controls = {spelling for spelling, id in self._markers.items() if self.is_control(id)}
+        self.marker_ids = frozenset(self._markers.values())
+        self._controls = controls = {spelling for spelling, id in self._markers.items() if self.is_control(id)}
         self._any_marker = marker_pattern(self._markers)
         self._text_marker = marker_pattern(self._markers.keys() - controls)
         self.quoter = Quoter(controls)
@@ -81,6 +83,18 @@ class Tokenizer:
             ids.insert(0, self.bos)
         return ids
 
+    def markers(self, *spellings: str) -> list[int]:
+        """The ids of those that are single tokens of the vocabulary, matched whole."""
+        return [self._markers[spelling] for spelling in spellings if spelling in self._markers]
+
+    def split_controls(self, text: str) -> list[str | int]:
+        """The ids of its control tokens, and the texts between them."""
+        pieces: list[str | int] = []
+        for is_control, run in groupby(self._any_marker.split(text), self._controls.__contains__):
+            texts = list(run)
+            pieces += self.markers(*texts) if is_control else ["".join(texts)]
+        return [piece for piece in pieces if piece != ""]
+
     def is_control(self, id: int) -> bool:
         return self._types[id] in CONTROL_TYPES
 
@@ -94,19 +108,21 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.piece, ids)).decode(errors="replace")
 
-    def stream(self) -> "TextStream":
-        return TextStream(self)
+    def stream(self, visible: frozenset[int] = frozenset()) -> "TextStream":
+        """Control tokens give no text, unless they are `visible`."""
+        return TextStream(self, visible)
 
 
 class TextStream:
     """The text of tokens that arrive one by one. A character split over tokens comes out with its last byte."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, visible: frozenset[int] = frozenset()) -> None:
+        self._tokenizer, self._visible = tokenizer, visible
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, id: int) -> str:
-        return "" if self._tokenizer.is_control(id) else self._decoder.decode(self._tokenizer.piece(id))
+        hidden = self._tokenizer.is_control(id) and id not in self._visible
+        return "" if hidden else self._decoder.decode(self._tokenizer.piece(id))
 
     def flush(self) -> str:
         """U+FFFD if the tokens ended inside a character, else nothing."""

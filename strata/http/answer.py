@@ -1,6 +1,7 @@
 """A request in flight: the text of its choices as it comes, and what it cost."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -8,8 +9,12 @@ from msgspec import Struct
 
 from strata.chat.reply import Piece, Reply, StopString
 from strata.chat.tokenizer import Tokenizer
+from strata.chat.turn import Turn, TurnReply
 from strata.errors import StrataError
+from strata.scheduler.engine import Engine
 from strata.scheduler.request import Generation, Request
+
+POLL_SECONDS = 0.002
 
 Sink = Callable[[int, Piece], Awaitable[None]]  # takes the index of a choice, and its next piece
 
@@ -21,6 +26,7 @@ class Job:
     requests: list[Request]
     n: int
     stops: list[StopString]
+    turn: Turn | None = None  # None for plain text
 
 
 class Timings(Struct):
@@ -38,11 +44,23 @@ class Timings(Struct):
 
 
 class Answer:
-    def __init__(self, job: Job, generations: list[Generation], tokenizer: Tokenizer) -> None:
-        self.job = job
-        self.generations = generations
-        self.replies = [Reply(tokenizer, request.stop_tokens, job.stops) for request in job.requests]
+    """A turn may take several requests. Its first generation then gathers the times and drafts of the later ones."""
+
+    def __init__(
+        self, job: Job, generations: list[Generation], tokenizer: Tokenizer, engine: Engine | None = None
+    ) -> None:
+        """With an `engine`, the requests are submitted here, and `generations` is empty."""
+        self.job, self._engine = job, engine
+        self.replies = [
+            TurnReply(tokenizer, request, job.stops, job.turn)
+            if job.turn
+            else Reply(tokenizer, request.stop_tokens, job.stops)
+            for request in job.requests
+        ]
+        self.generations = generations or [self._submit(index) for index in range(len(job.requests))]
         self.finishes: list[str] = []  # in the order that choices ended
+        self._latest = list(self.generations)
+        self._error: StrataError | None = None
 
     @property
     def done(self) -> bool:
@@ -68,26 +86,68 @@ class Answer:
 
         await self.stream(keep)
         return [
-            Piece("".join(p.text for p in pieces), [token for p in pieces for token in p.tokens], pieces[-1].finish)
+            Piece.of(
+                (part for p in pieces for part in p.parts), [t for p in pieces for t in p.tokens], pieces[-1].finish
+            )
             for pieces in choices
         ]
 
+    def _submit(self, index: int) -> Generation:
+        assert self._engine
+        reply = self.replies[index]
+        return self._engine.submit(reply.next_request() if isinstance(reply, TurnReply) else self.job.requests[index])
+
     async def _follow(self, index: int, sink: Sink) -> None:
-        generation, reply = self.generations[index], self.replies[index]
+        reply = self.replies[index]
+        while not (piece := await self._read(index, sink)).finish:
+            await sink(index, piece)
+            await self._retired(self._latest[index])
+            if self._error:
+                raise self._error
+            self._latest[index] = self._submit(index)
+        if isinstance(reply, TurnReply):  # before the client can send the reply back
+            await asyncio.to_thread(reply.remember)
+        self.finishes.append(piece.finish)
+        await sink(index, piece)
+
+    async def _read(self, index: int, sink: Sink) -> Piece:
+        """Passes on the pieces of one request, but returns the last."""
+        first, generation, reply = self.generations[index], self._latest[index], self.replies[index]
         async for tokens in generation:
+            first.last_token_at = generation.last_token_at
             piece = reply.push(tokens)
-            if piece.finish:
+            if piece.finish or reply.paused:
                 generation.cancel()
                 break
             await sink(index, piece)
         else:
             piece = reply.end("length" if generation.finish == "length" else "stop")
-        self.finishes.append(str(piece.finish))
-        await sink(index, piece)
+        if generation is not first:
+            first.drafted += generation.drafted
+            first.drafts_accepted += generation.drafts_accepted
+        return piece
+
+    async def _retired(self, generation: Generation) -> None:
+        """Its tokens reach the cache only when the last step that it is in has run."""
+        assert self._engine
+        running = self._engine.scheduler.running
+        while not self._engine.error and any(sequence.generation is generation for sequence in running):
+            await asyncio.sleep(POLL_SECONDS)
 
     def cancel(self, error: StrataError | None = None) -> None:
-        for generation in self.generations:
+        self._error = error
+        for generation in self._latest:
             generation.end("cancelled", error)
+
+    def progress(self) -> dict[str, int]:
+        """llama-server's `prompt_progress`."""
+        firsts = self.generations[:: self.job.n]
+        return {
+            "total": sum(len(generation.request.prompt) for generation in firsts),
+            "cache": sum(generation.cached for generation in firsts),
+            "processed": sum(max(generation.processed, generation.cached) for generation in firsts),
+            "time_ms": round(1000 * (time.monotonic() - min(generation.admitted_at for generation in firsts))),
+        }
 
     def timings(self) -> Timings:
         firsts = self.generations[:: self.job.n]

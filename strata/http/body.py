@@ -69,8 +69,10 @@ def _name_field(complaint: str) -> BadField:
     return BadField(path.removesuffix("[...]"), problem[0].lower() + problem[1:] + (" as a key" if in_key else ""))
 
 
-async def read(request: web.Request, kind: type[Body], prepare: Callable[[Body], T]) -> tuple[Body, T]:
-    """The body, and what `prepare` makes of it. For a big body, that runs in a thread."""
+async def read(
+    request: web.Request, kind: type[Body], prepare: Callable[[Body], T], slow: bool = False
+) -> tuple[Body, T]:
+    """The body, and what `prepare` makes of it. That runs in a thread if the body is big, or if it may be `slow`."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     data = await request.read()
@@ -79,7 +81,7 @@ async def read(request: web.Request, kind: type[Body], prepare: Callable[[Body],
         body = parse(data, kind)
         return body, prepare(body)
 
-    return work() if len(data) <= INLINE_BYTES else await asyncio.to_thread(work)
+    return work() if len(data) <= INLINE_BYTES and not slow else await asyncio.to_thread(work)
 
 
 def json_response(value: Any, status: int = 200) -> web.Response:

@@ -1,22 +1,35 @@
 """POST /v1/chat/completions"""
 
-from contextlib import suppress
-from typing import Annotated, Any
+import secrets
+from collections import Counter
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from strata.chat.conversation import MEDIA_NOTE, Conversation, Message, Role, ToolCall
+from strata.chat.conversation import Conversation, Message, Role
 from strata.chat.reply import Piece
+from strata.chat.syntax import END_THINK, THINK
 from strata.chat.tokenizer import Tokenizer
 from strata.http.answer import Job
-from strata.http.body import loads, read
+from strata.http.body import read
 from strata.http.errors import BadField
+from strata.http.history import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Effort,
+    Name,
+    OutputFormat,
+    call_of,
+    template_variables,
+    text_of,
+    tool_of,
+)
 from strata.http.openai import Body, Format, Json, finite, respond
+from strata.http.options import Limit
 from strata.http.service import Service, service_of
 from strata.messages import MAX_TOP_LOGPROBS, Token
 
-MAX_MESSAGES = 2**16
 ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -25,13 +38,6 @@ ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
-# What the server itself tells the template.
-RESERVED_VARIABLES = {"self", "messages", "tools", "add_generation_prompt", "continue_final_message"}
-
-
-class Part(Struct):
-    text: str | None = None
-    refusal: str | None = None
 
 
 class Function(Struct):
@@ -46,7 +52,7 @@ class Call(Struct):
 
 class ChatMessage(Struct):
     role: str
-    content: str | list[Part | str] | None = None
+    content: str | list[dict[str, Any] | str] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -54,53 +60,71 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
 
 
+class Definition(Struct):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ChatTool(Struct):
+    """Also the form of a named `tool_choice`."""
+
+    function: Definition
+
+
+class NamedSchema(Struct):
+    schema: dict[str, Any] = {}
+
+
+class ChatOutputFormat(OutputFormat):
+    json_schema: NamedSchema | None = None
+
+
 class ChatBody(Body, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
-    tools: list[Any] | None = None
-    tool_choice: str | dict[str, Any] = "auto"
+    tools: Annotated[list[ChatTool], Meta(max_length=MAX_TOOLS)] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | ChatTool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ChatOutputFormat | None = None  # type: ignore[assignment]
+    reasoning_effort: Effort | None = None
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
+    thinking_budget_tokens: Limit | None = None
     functions: list[Any] | None = None
 
     def unsupported(self) -> dict[str, Any]:
-        return super().unsupported() | {
-            "tools": self.tools and self.tool_choice != "none",
-            "tool_choice": self.tool_choice not in ("auto", "none"),
-            "functions": self.functions,
-        }
-
-
-def _text(content: str | list[Part | str] | None) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    return "\n".join(
-        part if isinstance(part, str) else part.text if part.text is not None else part.refusal or MEDIA_NOTE
-        for part in content
-    )
-
-
-def _call(call: Call) -> ToolCall:
-    function = call.function or Function()
-    arguments = function.arguments or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError):
-            arguments = loads(arguments)
-    if not isinstance(arguments, dict):  # cut off, say; templates want an object
-        arguments = {"arguments": arguments}
-    return ToolCall(call.id or "", function.name or "", arguments)
+        return super().unsupported() | {"response_format": False, "functions": self.functions}
 
 
 def _message(index: int, message: ChatMessage) -> Message:
     if message.role not in ROLES:
         raise BadField(f"messages[{index}].role", f"expected one of {', '.join(ROLES)}")
+    calls = [(call.id, call.function or Function()) for call in message.tool_calls or ()]
     return Message(
         ROLES[message.role],
-        _text(message.content),
+        text_of(message.content),
         name=message.name,
         reasoning=message.reasoning_content or message.reasoning,
-        calls=tuple(map(_call, message.tool_calls or ())),
+        calls=tuple(call_of(id, function.name, function.arguments) for id, function in calls),
         call_id=message.tool_call_id or "",
+    )
+
+
+def _conversation(body: ChatBody) -> Conversation:
+    choice, output = body.tool_choice, body.response_format or ChatOutputFormat()
+    definitions = [tool.function for tool in body.tools]
+    return Conversation(
+        [_message(index, message) for index, message in enumerate(body.messages)],
+        template_variables(body.chat_template_kwargs),
+        tuple(tool_of("tools", each.name, each.description, each.parameters) for each in definitions),
+        choice if isinstance(choice, str) else "required",
+        None if isinstance(choice, str) else choice.function.name,
+        parallel_calls=body.parallel_tool_calls,
+        schema=OutputFormat(output.type, (output.json_schema or output).schema).checked("response_format"),
+        effort=body.reasoning_effort,
+        budget=body.thinking_budget_tokens,
     )
 
 
@@ -108,41 +132,79 @@ def _plan(service: Service, body: ChatBody) -> Job:
     body.refuse_unsupported()
     if body.top_logprobs and not body.logprobs:
         raise BadField("top_logprobs", "it needs `logprobs` to be true")
-    if reserved := RESERVED_VARIABLES & body.chat_template_kwargs.keys():
-        raise BadField("chat_template_kwargs", f"`{min(reserved)}` is set by the server")
-    messages = [_message(index, message) for index, message in enumerate(body.messages)]
-    prompt = service.render(Conversation(messages, body.chat_template_kwargs), "messages")
-    return service.plan([prompt], "messages", body, body.top_logprobs if body.logprobs else None)
+    logprobs = body.top_logprobs if body.logprobs else None
+    return service.plan_chat(_conversation(body), "messages", "response_format", body, logprobs)
 
 
 def prompt_text(service: Service, body: ChatBody) -> str:
-    """The prompt that the model would read, however long."""
-    messages = [_message(index, message) for index, message in enumerate(body.messages)]
-    return service.tokenizer.decode(service.render(Conversation(messages, body.chat_template_kwargs), "messages").ids)
+    """The prompt that the model would read."""
+    return service.tokenizer.decode(service.render(_conversation(body), "messages").ids)
 
 
 class ChatFormat(Format):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, tokenizer: Tokenizer, logprobs: bool) -> None:
-        self._tokenizer, self._with_logprobs = tokenizer, logprobs
+    def __init__(
+        self, tokenizer: Tokenizer, logprobs: bool, reasoning_format: str = "auto", plain: bool = True
+    ) -> None:
+        """`plain` is whether the reply will be text alone."""
+        self._tokenizer, self._with_logprobs, self._plain = tokenizer, logprobs, plain
+        self._in_field = reasoning_format != "none"
+        self._in_text = reasoning_format in ("none", "deepseek-legacy")
+        self._calls: Counter[int] = Counter()  # so far, by choice
+        self._thinking: set[int] = set()  # the choices whose text has an open tag
 
     def whole(self, index: int, piece: Piece) -> Json:
-        message = {"role": "assistant", "content": piece.text}
+        fields = self._fields(index, piece)
+        for call in fields.get("tool_calls", ()):
+            del call["index"]
+        message = {"role": "assistant", "content": None if "tool_calls" in fields else ""} | fields
         logprobs = self._logprobs(piece.tokens) if self._with_logprobs else None
-        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": piece.finish}
+        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": self._reason(index, piece)}
 
     def delta(self, index: int, piece: Piece) -> Json:
-        choice = {"index": index, "delta": {"content": piece.text} if piece.text else {}, "finish_reason": piece.finish}
+        choice = {"index": index, "delta": self._fields(index, piece), "finish_reason": self._reason(index, piece)}
         if self._with_logprobs and piece.tokens:
             choice["logprobs"] = self._logprobs(piece.tokens)
         return choice
 
     def opening(self, index: int) -> Json:
-        return {"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        delta = {"role": "assistant"} | ({"content": ""} if self._plain else {})
+        return {"index": index, "delta": delta, "finish_reason": None}
 
     def idle(self) -> Json:
         return self.delta(0, Piece("", []))
+
+    def _reason(self, index: int, piece: Piece) -> str | None:
+        return "tool_calls" if piece.finish == "stop" and self._calls[index] else piece.finish
+
+    def _fields(self, index: int, piece: Piece) -> Json:
+        calls: list[Json] = []
+        for part in piece.parts:
+            if part.kind == "call":
+                head = {"index": self._calls[index], "id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                calls.append(head | {"function": {"name": part.text}})
+                self._calls[index] += 1
+            elif part.kind == "arguments":
+                calls = calls or [{"index": self._calls[index] - 1, "function": {}}]
+                calls[-1]["function"]["arguments"] = part.text
+        reasoning = "".join(part.text for part in piece.parts if part.kind == "reasoning")
+        fields = {
+            "reasoning_content": self._in_field and reasoning,
+            "content": self._with_reasoning(index, piece) if self._in_text else piece.text,
+            "tool_calls": calls,
+        }
+        return {name: value for name, value in fields.items() if value}
+
+    def _with_reasoning(self, index: int, piece: Piece) -> str:
+        texts = []
+        for part in piece.parts:
+            if (part.kind == "reasoning") != (index in self._thinking):
+                texts.append(THINK if part.kind == "reasoning" else END_THINK)
+                self._thinking ^= {index}
+            if part.kind in ("reasoning", "text"):
+                texts.append(part.text)
+        return "".join(texts)
 
     def _logprobs(self, tokens: list[Token]) -> Json:
         content = [
@@ -158,5 +220,8 @@ class ChatFormat(Format):
 
 async def chat_completions(request: web.Request) -> web.StreamResponse:
     service = service_of(request)
-    body, job = await read(request, ChatBody, lambda body: _plan(service, body))
-    return await respond(request, service, body, job, ChatFormat(service.tokenizer, body.logprobs))
+    body, job = await read(request, ChatBody, lambda body: _plan(service, body), slow=True)
+    assert job.turn
+    plain = job.turn.expected.opening == "text" and not job.turn.expected.syntax
+    form = ChatFormat(service.tokenizer, body.logprobs, body.reasoning_format or service.chat.reasoning_format, plain)
+    return await respond(request, service, body, job, form)

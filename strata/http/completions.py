@@ -17,6 +17,13 @@ from strata.http.options import MAX_CHOICES
 from strata.http.service import Service, service_of
 from strata.messages import MAX_TOP_LOGPROBS, Token
 
+# They stand before the prefix, before the suffix, and before the middle, which the model writes.
+GAP_MARKERS = [
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+]
+
 
 class CompletionBody(Body, kw_only=True):
     prompt: str | list[int | str | list[int]]
@@ -26,7 +33,7 @@ class CompletionBody(Body, kw_only=True):
     best_of: int = 1
 
     def unsupported(self) -> dict[str, Any]:
-        return super().unsupported() | {"suffix": self.suffix, "best_of": self.best_of > self.n}
+        return super().unsupported() | {"best_of": self.best_of > self.n}
 
 
 def _prompts(prompt: str | list[int | str | list[int]]) -> list[str | list[int]]:
@@ -42,12 +49,23 @@ def _prompts(prompt: str | list[int | str | list[int]]) -> list[str | list[int]]
     return cast(list[str | list[int]], prompt)
 
 
+def _around_gap(service: Service, prefixes: list[Prompt], suffix: str) -> list[Prompt]:
+    markers = next((ids for names in GAP_MARKERS if len(ids := service.tokenizer.markers(*names)) == 3), None)
+    if markers is None:
+        raise BadField("suffix", "this model has no fill-in-the-middle tokens")
+    bos, (before, after, gap) = service.encode("", "prompt"), markers
+    rest = [after, *service.encode(suffix, "suffix")[len(bos) :], gap]
+    return [Prompt([*bos, before, *ids[len(bos) * (ids[:1] == bos) :], *rest]) for ids, _ in prefixes]
+
+
 def _plan(service: Service, body: CompletionBody) -> tuple[Job, "TextFormat"]:
     body.refuse_unsupported()
     if body.echo and body.logprobs is not None:
         raise BadField("echo", "this server does not give `logprobs` for the prompt")
     tokenizer, given = service.tokenizer, _prompts(body.prompt)
     prompts = [Prompt(service.encode(prompt, "prompt") if isinstance(prompt, str) else prompt) for prompt in given]
+    if body.suffix:
+        prompts = _around_gap(service, prompts, body.suffix)
     job = service.plan(prompts, "prompt", body, body.logprobs)
     echoes = [prompt if isinstance(prompt, str) else tokenizer.decode(prompt) for prompt in given] if body.echo else []
     return job, TextFormat(tokenizer, job, echoes, body.logprobs is not None)

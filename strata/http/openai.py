@@ -1,16 +1,19 @@
 """What OpenAI's Chat Completions and Completions have in common: errors, usage and the course of a stream."""
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from aiohttp import web
 from msgspec import Struct
+from msgspec.structs import replace
 
 from strata.chat.reply import Piece
 from strata.errors import StrataError
-from strata.http.answer import Answer, Job, Timings
+from strata.http.answer import Answer, Job
 from strata.http.body import json_response
 from strata.http.errors import ApiError, BadField, error_body
 from strata.http.options import Options
@@ -18,6 +21,8 @@ from strata.http.service import Service, service_of
 from strata.http.sse import event, event_stream
 
 Json = dict[str, Any]
+
+PROGRESS_SECONDS = 0.1
 
 
 class StreamOptions(Struct):
@@ -32,6 +37,7 @@ class Body(Options, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     timings_per_token: bool = False
+    return_progress: bool = False
     # From here on, only read in order to be refused.
     response_format: ResponseFormat | None = None
     grammar: Any = None
@@ -85,14 +91,15 @@ def finite(logprob: float | None) -> float:
     return logprob if logprob is not None and logprob > -9999 else -9999.0
 
 
-def _totals(timings: Timings) -> Json:
+def _totals(answer: Answer) -> Json:
+    timings = answer.timings()
     prompt = timings.prompt_n + timings.cache_n
     usage = {
         "prompt_tokens": prompt,
         "completion_tokens": timings.predicted_n,
         "total_tokens": prompt + timings.predicted_n,
         "prompt_tokens_details": {"cached_tokens": timings.cache_n},
-        "completion_tokens_details": {"reasoning_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": sum(reply.reasoning_count for reply in answer.replies)},
     }
     return {"usage": usage, "timings": timings}
 
@@ -108,7 +115,7 @@ async def respond(request: web.Request, service: Service, body: Body, job: Job, 
         if body.stream:
             return await _stream(request, body, answer, form, head)
         choices = [form.whole(index, piece) for index, piece in enumerate(await answer.collect())]
-        return json_response({**head, "choices": choices, **_totals(answer.timings())})
+        return json_response({**head, "choices": choices, **_totals(answer)})
 
 
 async def _stream(request: web.Request, body: Body, answer: Answer, form: Format, head: Json) -> web.StreamResponse:
@@ -119,11 +126,26 @@ async def _stream(request: web.Request, body: Body, answer: Answer, form: Format
             return event({**head, "choices": [choice], "timings": answer.timings()})
         return event({**head, "choices": [choice]})
 
+    def progress() -> bytes:
+        return event({**head, "choices": [form.delta(0, Piece("", []))], "prompt_progress": answer.progress()})
+
+    async def report_progress() -> None:
+        reported = 0
+        with suppress(ConnectionError):
+            while True:
+                if (processed := answer.progress()["processed"]) > reported:
+                    reported = processed
+                    await write(progress())
+                await asyncio.sleep(PROGRESS_SECONDS)
+
     async def send(index: int, piece: Piece) -> None:
         """Tokens get a chunk even when they have no text yet, so that a client can time them."""
+        if reporter and not reporter.cancelling():
+            reporter.cancel()
+            await write(progress())
         if piece.finish is None:
             return await write(chunk(form.delta(index, piece), body.timings_per_token))
-        last = form.delta(index, Piece(piece.text, piece.tokens)) if piece.text or piece.tokens else None
+        last = form.delta(index, replace(piece, finish=None)) if piece.parts or piece.tokens else None
         finish = form.delta(index, Piece("", [], piece.finish))
         await write(chunk(last, body.timings_per_token) + chunk(finish, answer.done))
 
@@ -131,12 +153,16 @@ async def _stream(request: web.Request, body: Body, answer: Answer, form: Format
     ping = b": keep-alive\n\n" + chunk(form.idle())
     async with event_stream(request, response, ping, service_of(request).ping_seconds) as write:
         await write(b"".join(chunk(form.opening(index)) for index in range(len(answer.replies))))
+        reporter = asyncio.create_task(report_progress()) if body.return_progress else None
         try:
             await answer.stream(send)
         except StrataError as error:  # without [DONE]; the SDK would take a stream that merely ends for a success
             await write(event(error_body(ApiError.of(error))))
         else:
             with_usage = body.stream_options and body.stream_options.include_usage
-            usage = event({**head, "choices": [], **_totals(answer.timings())}) if with_usage else b""
+            usage = event({**head, "choices": [], **_totals(answer)}) if with_usage else b""
             await write(usage + b"data: [DONE]\n\n")
+        finally:
+            if reporter:
+                reporter.cancel()
     return response

@@ -4,14 +4,17 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 
+from strata.chat.constraint import GrammarError
 from strata.chat.conversation import Conversation, Renderer
 from strata.chat.defaults import ChatDefaults
 from strata.chat.marks import Prompt
+from strata.chat.template import TemplateFailure
 from strata.chat.tokenizer import Tokenizer
+from strata.chat.turn import plan_turn
 from strata.errors import StrataError
 from strata.http.answer import Answer, Job
 from strata.http.errors import ApiError, BadField, Overflow
@@ -48,13 +51,23 @@ class Service:
 
     def render(self, conversation: Conversation, param: str) -> Prompt:
         """Here and below, `param` is the protocol's name for the field, for errors."""
+        return self._render(conversation.with_defaults(self.chat), param, self.engine.ready.recurrent)
+
+    def count(self, conversation: Conversation, param: str) -> int:
+        """The length of its prompt, whether that fits or not. Of a huge one, an estimate."""
+        try:
+            return len(self._render(conversation.with_defaults(self.chat), param, marked=False).ids)
+        except Overflow as overflow:
+            return overflow.tokens
+
+    def _render(self, conversation: Conversation, param: str, marked: bool) -> Prompt:
         if self.renderer is None:
             advice = "use /v1/completions, or start the server with --chat-template-file"
             raise ApiError(400, f"This model has no chat template for `{param}`: {advice}.", param)
         self._refuse_hopeless("".join(message.text for message in conversation.messages), param)
-        try:
-            return self.renderer.render(conversation, marked=self.engine.ready.recurrent)
-        except StrataError as error:
+        try:  # tools and reasoning count too, but only the template knows how much of them it shows
+            return self.renderer.render(conversation, marked, lambda text: self._refuse_hopeless(text, param))
+        except TemplateFailure as error:
             raise BadField(param, str(error)) from None
 
     def encode(self, text: str, param: str) -> list[int]:
@@ -98,13 +111,32 @@ class Service:
                 requests.append(Request(prompt, min(limit, room), sampling, stop_tokens, reuse, marks))
         return Job(requests, options.n, options.stop_strings())
 
+    def plan_chat(
+        self, conversation: Conversation, param: str, schema_param: str, options: Options, logprobs: int | None = None
+    ) -> Job:
+        """It may compile a grammar, so it must run in a thread."""
+        conversation = conversation.with_defaults(self.chat)
+        required, names = conversation.tool_choice == "required", {tool.name for tool in conversation.tools}
+        if required and not (names and conversation.tool_name in {None, *names}):
+            raise BadField("tool_choice", "it asks for a tool that is not in `tools`")
+        if conversation.constrained and (conversation.prefix or options.ignore_eos):
+            other = "a final assistant message" if conversation.prefix else "`ignore_eos`"
+            raise BadField("tool_choice" if required else schema_param, f"it cannot be combined with {other}")
+        prompt = self._render(conversation, param, self.engine.ready.recurrent)
+        job = self.plan([prompt], param, options, logprobs)
+        assert self.renderer
+        try:
+            return replace(job, turn=plan_turn(conversation, prompt.ids, self.renderer))
+        except GrammarError as error:
+            raise BadField("tools" if required else schema_param, str(error)) from None
+
     @contextmanager
     def submit(self, job: Job, route: str) -> Iterator[Answer]:
         """However the block is left, the work ends with it. A closed connection leaves it by cancellation."""
         if self.engine.waiting + len(job.requests) > MAX_WAITING:
             raise ApiError(429, f"The queue is full ({MAX_WAITING} waiting). Try again shortly.", code="queue_full")
         arrived = time.monotonic()
-        answer = Answer(job, [self.engine.submit(request) for request in job.requests], self.tokenizer)
+        answer = Answer(job, [], self.tokenizer, self.engine)
         self._answers.add(answer)
         try:
             yield answer

@@ -21,7 +21,10 @@ def event(value: Any) -> bytes:
 
 @asynccontextmanager
 async def event_stream(
-    request: web.Request, response: web.StreamResponse, ping: bytes, seconds: float = KEEP_ALIVE_SECONDS
+    request: web.Request,
+    response: web.StreamResponse,
+    ping: bytes | Callable[[], bytes],
+    seconds: float = KEEP_ALIVE_SECONDS,
 ) -> AsyncIterator[Write]:
     """Sends the headers at once, and `ping` after every silence. A client that has left ends the block quietly."""
     written = monotonic()
@@ -36,7 +39,7 @@ async def event_stream(
             while seconds > 0:
                 await asyncio.sleep(written + seconds - monotonic())
                 if monotonic() >= written + seconds:
-                    await write(ping)
+                    await write(ping() if callable(ping) else ping)
 
     response.headers.update(HEADERS)
     await response.prepare(request)

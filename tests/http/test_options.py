@@ -21,7 +21,6 @@ BAD_ON_BOTH_ROUTES = {
     "stop": [7, ["a"] * 33, "a" * 1025],
     "logit_bias": [{"x": 1}, {"-1": 1}, {str(VOCAB): 1}, {"1": math.nan}, {"1": 101}, {"9" * 30: 1}, [1]],
     "stream": ["yes"],
-    "response_format": [{"type": "json_object"}, {"type": "json_schema"}],
     "grammar": ["root ::= 'a'"],
     "mirostat": [2],
 }
@@ -29,13 +28,18 @@ BAD_IN_CHAT = {
     "messages": [None, [], "hi"],
     "top_logprobs": [21, -1, 2],
     "logprobs": [1],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "tool_choice": ["required", {"type": "function", "function": {"name": "f"}}],
+    "tools": ["f", [{"function": {"name": "f"}}] * 2049],
+    "response_format": [{"type": "json_schema"}, "json"],
+    "reasoning_effort": ["great"],
+    "reasoning_format": ["loud"],
+    "functions": [[{"name": "f"}]],
+    "tool_choice": ["required", "any", {"type": "function", "function": {"name": "f"}}],
     "chat_template_kwargs": [{"messages": []}, []],
 }
 BAD_IN_COMPLETIONS = {
     "prompt": [None, [], [[]], [-1], [VOCAB], [10**30], [1, "a"], ["a"] * 129, 7],
     "logprobs": [21, True],
+    "response_format": [{"type": "json_object"}, {"type": "json_schema"}],
     "suffix": ["end"],
     "best_of": [2],
 }

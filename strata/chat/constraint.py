@@ -1,0 +1,84 @@
+"""Grammars to masks of tokens, by llguidance."""
+
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from strata.chat import trial
+from strata.chat.tokenizer import Tokenizer
+from strata.errors import StrataError
+
+CACHED_GRAMMARS = 32
+# llguidance's messages start with a place in the grammar, and end with a listing of it.
+NOISE = re.compile(r"^at \d+\(\d+\): |\n\s*\d+ \|.*|<non-verbose/>", re.DOTALL)
+
+
+class GrammarError(StrataError):
+    """A schema is too large or too complex."""
+
+
+class Unenforceable(GrammarError):
+    """Nothing satisfies a schema, or it asks for what llguidance cannot check."""
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """The scheduler's `Constraint`. Each request gets a `copy` of one that has taken nothing."""
+
+    state: LLMatcher
+    stop_tokens: frozenset[int]
+
+    def copy(self) -> "Matcher":
+        return Matcher(self.state.deep_copy(), self.stop_tokens)
+
+    def advance(self, taken: list[int], drafts: list[int]) -> list[bytes]:
+        state, tried = self.state, 0
+        state.consume_tokens([token for token in taken if token not in self.stop_tokens])
+        masks = [state.compute_bitmask()]
+        for draft in drafts:
+            if not masks[-1][draft // 8] >> draft % 8 & 1:
+                break
+            if draft not in self.stop_tokens:
+                tried += state.consume_token(draft)
+            masks.append(state.compute_bitmask())
+        if tried:
+            state.rollback(tried)
+        if state.is_error():
+            reason = " ".join(NOISE.sub("", state.get_error()).split())
+            raise Unenforceable(f"the schema cannot be enforced: {reason[:300]}")
+        return masks
+
+
+@lru_cache(CACHED_GRAMMARS)
+def compile_grammar(grammar: str, tokenizer: Tokenizer) -> Matcher:
+    """It can take seconds, so it belongs in a thread."""
+    if not tokenizer.stop_tokens:
+        raise GrammarError("the model has no token that ends a reply")
+    if subprocess.run([sys.executable, "-P", trial.__file__], input=grammar.encode(), capture_output=True).returncode:
+        raise GrammarError("the schema is too complex")
+    state = LLMatcher(_trie(tokenizer), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = Matcher(state, tokenizer.stop_tokens)
+    matcher.advance([], [])
+    return matcher
+
+
+class _Vocabulary:
+    """What TokenizerWrapper reads. No grammar's text can match a special token."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, ids = tokenizer, range(tokenizer.vocab_size)
+        self.eos_token_id, self.bos_token_id = min(tokenizer.stop_tokens), None
+        self.tokens = [tokenizer.piece(id) for id in ids]
+        self.special_token_ids = [id for id in ids if tokenizer.is_control(id) or id in tokenizer.stop_tokens]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, parse_special=False)
+
+
+@lru_cache(1)
+def _trie(tokenizer: Tokenizer) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), eos_token=sorted(tokenizer.stop_tokens))
