@@ -27,7 +27,7 @@ IGNORED = """
     -sps --slot-prompt-similarity N | --cache-idle-slots | --no-cache-idle-slots | -bs --backend-sampling
     --spec-draft-n-min --draft-min N | --spec-draft-p-min --draft-p-min N | -ctkd N | -ctvd N
     -ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft N | --no-mmproj | --no-mmproj-offload
-    --repeat-last-n N | --dry-base N | --dry-allowed-length N | --dry-penalty-last-n N | --xtc-threshold N
+    --dry-base N | --dry-allowed-length N | --dry-penalty-last-n N | --xtc-threshold N
     -v --verbose --log-verbose | -lv --verbosity --log-verbosity N | --log-colors [N] | --log-prefix | --log-timestamps
     --log-disable | --perf | --no-perf
 """
@@ -40,11 +40,12 @@ REFUSED = {
     "a server uses one GPU": "-sm --split-mode none,layer | -ts --tensor-split 1 | --rpc N",
     "a prompt is never shifted or cut": "--context-shift",
     "models read only text": "-mm --mmproj N | -mmu --mmproj-url N | --media-path N",
-    "this server only generates text": "--embedding --embeddings | --rerank --reranking | --pooling N",
+    "this server only generates text": "--embedding --embeddings | --rerank --reranking | --pooling N | -ag --agent",
     "a model runs as its file describes it": """--lora N | --lora-scaled N | --control-vector N | --override-kv N
         --rope-scaling N | --rope-scale 1 | --rope-freq-base 0 | --rope-freq-scale 1 | --yarn-orig-ctx 0""",
     "there is no such sampler": """--samplers N | --mirostat 0 | --dry-multiplier 0 | --xtc-probability 0
         --typical --typical-p 1 | --top-nsigma --top-n-sigma -1 | --dynatemp-range 0""",
+    "the repeat penalty covers the whole prompt and reply": "--repeat-last-n -1",
     "each request sets this for itself": "--ignore-eos | -l --logit-bias N | -j --json-schema N",
     "GBNF is not supported; requests can give a JSON schema": "--grammar N | --grammar-file N",
     "templates are Jinja, from the model or --chat-template-file": "--no-jinja | --chat-template N",

@@ -190,16 +190,20 @@ async def test_a_template_file_and_a_reply_limit(model, session, tmp_path):
 
 
 async def test_a_llama_server_command_line(model, session):
-    flags = "-t 1 -ngl 99 -cmoe -fa on --jinja --api-key k --temp 0 --no-cache-prompt --no-slots"
-    with started(model, *flags.split()) as program:
+    flags = "-t 1 -ngl 99 -cmoe -fa on --jinja --api-key k --seed 7 --presence-penalty -2 --top-k 9 --no-cache-prompt"
+    with started(model, *flags.split(), "--no-slots") as program:
         program.log_until("ready")
         api = Api(program.url, session)
         assert (await api.get("/props"))[0] == 401
         session.headers["x-api-key"] = "k"
         assert (await api.get("/props"))[1]["model_path"] == str(model)
         assert (await api.get("/slots"))[0] == 501
-        first, second = [await api.post("/completion", prompt=PROMPT, n_predict=8, ignore_eos=True) for _ in range(2)]
-    assert (second["content"], second["timings"]["cache_n"]) == (first["content"], 0)
+        body = {"prompt": PROMPT, "n_predict": 32, "ignore_eos": True}
+        by_request = await api.post("/completion", **body, seed=7, presence_penalty=-2, top_k=9)
+        by_flags = await api.post("/completion", **body)
+        overridden = await api.post("/completion", **body, presence_penalty=2)
+    assert by_request["content"] == by_flags["content"] != overridden["content"]
+    assert by_flags["timings"]["cache_n"] == 0
 
 
 def last_words(*flags):
