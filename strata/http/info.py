@@ -15,6 +15,10 @@ from strata.http.site import SITE
 
 MAX_TOKENIZE_CHARS = 4_000_000
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
+CODEX_INSTRUCTIONS = (
+    "You are a coding agent in the user's terminal. Read the code that matters before you change it, edit files with "
+    "apply_patch, and check your work by running it. Go on until the task is done, then say briefly what you did."
+)
 
 
 class TokenizeBody(Struct):
@@ -51,7 +55,7 @@ async def props(request: web.Request) -> web.Response:
             "model_alias": service.name,
             "model_path": site.model_path,
             "modalities": {"vision": False, "audio": False},
-            "chat_template": service.renderer._template.source if service.renderer else "",
+            "chat_template": service.renderer.template.source if service.renderer else "",
             "chat_template_caps": dict.fromkeys(("supports_tools", "supports_tool_calls"), service.supports_tools),
             "bos_token": "" if tokenizer.bos is None else tokenizer.decode([tokenizer.bos]),
             "eos_token": "" if tokenizer.eos is None else tokenizer.decode([tokenizer.eos]),
@@ -98,12 +102,33 @@ def _describe(service: Service) -> dict[str, Any]:
     }
 
 
+def _describe_to_codex(service: Service) -> dict[str, Any]:
+    """Codex drops an entry that lacks a key, and takes its instructions in place of its own."""
+    return {
+        "slug": service.name,
+        "display_name": service.name,
+        "context_window": service.engine.ready.context,
+        "input_modalities": ["text"],
+        "base_instructions": CODEX_INSTRUCTIONS,
+        "shell_type": "unified_exec",
+        "apply_patch_tool_type": "freeform",
+        "truncation_policy": {"mode": "tokens", "limit": min(10_000, service.engine.ready.context // 8)},
+        "supported_reasoning_levels": [],
+        "experimental_supported_tools": [],
+        "supports_parallel_tool_calls": True,
+        "supports_reasoning_summaries": False,
+        "support_verbosity": False,
+        "supported_in_api": True,
+        "visibility": "list",
+        "priority": 0,
+    }
+
+
 async def models(request: web.Request) -> web.Response:
     service = service_of(request)
-    name, context = service.name, service.engine.ready.context
+    name = service.name
     page = {"object": "list", "data": [_describe(service)], "has_more": False, "first_id": name, "last_id": name}
-    for_codex = {"models": [{"slug": name, "display_name": name, "context_window": context}]}
-    return json_response(page | for_codex)
+    return json_response(page | {"models": [_describe_to_codex(service)]})
 
 
 async def model(request: web.Request) -> web.Response:

@@ -1,5 +1,7 @@
 """POST /completion, llama-server's own form of a text completion."""
 
+import asyncio
+from contextlib import suppress
 from typing import Annotated, Any, cast
 
 from aiohttp import web
@@ -11,7 +13,7 @@ from strata.errors import StrataError
 from strata.http.answer import Answer, Job
 from strata.http.body import json_response, read
 from strata.http.errors import ApiError, BadField, error_body
-from strata.http.openai import Body, Json, finite
+from strata.http.openai import PROGRESS_SECONDS, Body, Json, finite
 from strata.http.options import MAX_CHOICES
 from strata.http.service import Service, service_of
 from strata.http.sse import event, event_stream
@@ -72,6 +74,8 @@ def _chunk(service: Service, body: LlamaBody, answer: Answer, index: int, piece:
             entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
             for token in piece.tokens
         ]
+    if body.return_progress and not (piece.tokens or piece.finish):
+        chunk["prompt_progress"] = answer.progress()
     if piece.finish or body.timings_per_token:
         chunk["timings"] = answer.timings()
     if piece.finish:
@@ -89,12 +93,24 @@ async def completion(request: web.Request) -> web.StreamResponse:
     service = service_of(request)
     body, job = await read(request, LlamaBody, lambda body: _plan(service, body))
 
+    async def write_chunk(index: int, piece: Piece) -> None:
+        await write(event(_chunk(service, body, answer, index, piece)))
+
+    async def report_progress() -> None:
+        reported = 0
+        with suppress(ConnectionError):
+            while body.return_progress and not answer.finishes and not any(reply.count for reply in answer.replies):
+                if (processed := answer.progress()["processed"]) > reported:
+                    reported = processed
+                    await write_chunk(0, Piece("", []))
+                await asyncio.sleep(PROGRESS_SECONDS)
+
     async def send(index: int, piece: Piece) -> None:
         """The last chunk has no text of its own."""
         if piece.text or piece.tokens:
-            await write(event(_chunk(service, body, answer, index, Piece(piece.text, piece.tokens))))
+            await write_chunk(index, Piece(piece.text, piece.tokens))
         if piece.finish:
-            await write(event(_chunk(service, body, answer, index, Piece("", [], piece.finish))))
+            await write_chunk(index, Piece("", [], piece.finish))
 
     with service.submit(job, request.path) as answer:
         if not body.stream:
@@ -102,8 +118,11 @@ async def completion(request: web.Request) -> web.StreamResponse:
             return json_response(wholes if len(wholes) > 1 else wholes[0])
         response = web.StreamResponse()
         async with event_stream(request, response, b": keep-alive\n\n", service.ping_seconds) as write:
+            reporter = asyncio.create_task(report_progress())
             try:
                 await answer.stream(send)
             except StrataError as error:
                 await write(event(error_body(ApiError.of(error))))
+            finally:
+                reporter.cancel()
         return response

@@ -2,7 +2,9 @@ import openai
 import pytest
 
 from strata.http.access import Access
-from strata.http.app import ROUTES
+from strata.http.app import ROUTES, listen
+from strata.http.service import Loading
+from strata.http.site import Site
 from tests.http.scripted import HI
 from tests.http.sites import site_api
 
@@ -43,6 +45,12 @@ async def test_only_health_and_the_page_need_no_key():
             with pytest.raises(openai.AuthenticationError):
                 await sdk.models.list()
         assert (await api.post("/v1/messages", 401))["type"] == "error"
+
+
+@pytest.mark.parametrize(("host", "keys", "warned"), [("localhost", [], 0), ("0.0.0.0", [], 1), ("0.0.0.0", ["k"], 0)])
+async def test_a_warning_beyond_loopback_without_a_key(caplog, host, keys, warned):
+    async with listen(Loading(), host, 0, Site(Access(keys))):
+        assert caplog.text.count("--api-key") == warned
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,14 @@ async def test_a_bad_prompt(api, prompt):
     assert (await api.post("/completion", 400, prompt=prompt))["error"]["param"] == "prompt"
 
 
+async def test_progress_while_the_prompt_is_read(api):
+    api.engine.writes()
+    async with api.open("/completion", prompt="hello", stream=True, return_progress=True) as response:
+        api.engine.generations[0].processed = 4
+        [chunk] = events((await response.content.readuntil(b"\n\n")).decode())
+    assert (chunk["prompt_progress"]["processed"], chunk["prompt_progress"]["total"]) == (4, 6)
+
+
 async def test_a_failure_in_mid_stream(api):
     api.engine.writes()
     async with api.open("/completion", prompt="hi", stream=True) as response:
