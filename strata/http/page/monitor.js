@@ -28,7 +28,7 @@ function gauges(now, props) {
     ["Running", `${now.requests_processing} of ${props.total_slots}`, now.requests_processing / props.total_slots],
     ["Queued", whole(now.requests_deferred)],
     ["Cache reuse", percent(reuse), reuse],
-    hits === undefined ? ["Expert hit rate", "none offloaded"] : ["Expert hit rate", percent(hits), hits],
+    hits === undefined ? ["Expert hit rate", "all in one place"] : ["Expert hit rate", percent(hits), hits],
     !isNaN(accepted) && ["Drafts accepted", percent(accepted), accepted],
     ["KV pages in use", `${whole(now.kv_pages_used)} of ${whole(now.kv_pages)}`, now.kv_pages_used / now.kv_pages],
     now.vram_bytes > 0 && ["VRAM", gib(now.vram_bytes)],
