@@ -13,13 +13,14 @@ Schema = dict[str, Any]
 TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 ANY = frozenset({*TYPES.values(), "null"})
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # some templates teach these
+MAX_VARIANTS = 256  # that are looked at, so that references cannot multiply the work
 HOLD_CHARS = 256  # a longer value is no number or word, so it can be streamed
 
 
 def variants(schema: Any, root: Schema) -> Iterator[Schema]:
     """The schema, and all that it refers to or is combined from. Any JSON will do, cycles included."""
     pending, seen = [schema], set()
-    while pending:
+    while pending and len(seen) < MAX_VARIANTS:
         if not isinstance(schema := pending.pop(), dict) or id(schema) in seen:
             continue
         seen.add(id(schema))

@@ -60,7 +60,7 @@ def compile_grammar(grammar: str, tokenizer: Tokenizer) -> Matcher:
         raise GrammarError("the model has no token that ends a reply")
     if subprocess.run([sys.executable, "-P", trial.__file__], input=grammar.encode(), capture_output=True).returncode:
         raise GrammarError("the schema is too complex")
-    state = LLMatcher(_trie(tokenizer), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    state = LLMatcher(token_trie(tokenizer), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher = Matcher(state, tokenizer.stop_tokens)
     matcher.advance([], [])
     return matcher
@@ -80,5 +80,5 @@ class _Vocabulary:
 
 
 @lru_cache(1)
-def _trie(tokenizer: Tokenizer) -> LLTokenizer:
+def token_trie(tokenizer: Tokenizer) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), eos_token=sorted(tokenizer.stop_tokens))

@@ -7,11 +7,12 @@ What a template would refuse or drop is therefore shown to the model as text.
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, Literal, TypeVar
 
 from strata.chat import dialect
 from strata.chat.arguments import Schema
+from strata.chat.constraint import token_trie
 from strata.chat.defaults import EFFORTS, ChatDefaults
 from strata.chat.marks import Messages, Prompt
 from strata.chat.parser import Opening
@@ -104,7 +105,8 @@ class Conversation:
 class Renderer:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self.template, self.tokenizer, self.dialect = template, tokenizer, dialect.Dialect(template)
-        self._template = template
+        if tokenizer.stop_tokens:
+            token_trie(tokenizer)  # now, since building it holds the GIL for up to a second
 
     def render(self, conversation: Conversation, marked: bool = False, check: Check | None = None) -> Prompt:
         """Marks take further renderings, so they are found only if `marked`."""
@@ -132,6 +134,25 @@ class Renderer:
             return "reasoning" if prefix.lstrip().startswith(THINK) and END_THINK not in prefix else "text"
         tail = self.tokenizer.decode(prompt[-TAIL_TOKENS:]).rstrip()
         return "reasoning" if tail.endswith(THINK) else "text" if tail.endswith(END_THINK) else "either"
+
+    def remember(self, conversation: Conversation, prompt: list[int], reply: Message, written: list[int]) -> None:
+        """Has `reply` render to the tokens that were `written` for it, when a client sends it back."""
+        tokenizer, prefix = self.tokenizer, conversation.prefix
+
+        def stand_in(message: Message) -> list[int]:
+            """How a turn renders does not depend on those before it, so a short conversation shows it."""
+            messages = [Message("user", "?"), message]
+            return self.render(replace(conversation, messages=messages, tools=conversation.tools[:1])).ids
+
+        asked = stand_in(Message("assistant", prefix))
+        answered = stand_in(replace(reply, text=prefix + reply.text))
+        # The text after the prompt's last marker may be tokenized together with the reply.
+        loose = len(list(takewhile(lambda id: id not in tokenizer.marker_ids, reversed(asked))))
+        start, own_start = len(asked) - loose, len(prompt) - loose
+        rendered = list(takewhile(lambda id: id not in tokenizer.stop_tokens, answered[start:]))
+        shows_all = not reply.reasoning or END_THINK in tokenizer.decode(rendered)
+        if shows_all and answered[:start] == asked[:start] and prompt[own_start:] == asked[start:]:
+            self.template.spellings.remember(prompt[:own_start], rendered, prompt[own_start:] + written)
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         continuing = bool(conversation.prefix)

@@ -86,7 +86,9 @@ class Language:
 
     def _literal(self, markup: str, name: str = "") -> str:
         """`name` is the expression that stands for `{}`."""
-        return f" {name} ".join(" ".join(self._symbols(piece)) for piece in markup.split("{}"))
+        tags = markup.lstrip()  # the lexer never backs up, so it must not have to guess what follows a line break
+        pieces = (" ".join(self._symbols(piece)) for piece in tags.split("{}"))
+        return " ".join([*self._symbols(markup.removesuffix(tags)), f" {name} ".join(pieces)])
 
     def _symbols(self, markup: str) -> list[str]:
         pieces = self.tokenizer.split_controls(markup)

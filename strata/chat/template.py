@@ -38,7 +38,7 @@ class Markup(str):
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
-        self.spellings = Spellings(tokenizer)
+        self.spellings = Spellings(tokenizer.stop_tokens)
         self._tokenizer = tokenizer
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         spellings = {name: "" if id is None else tokenizer.decode([id]) for name, id in named.items()}

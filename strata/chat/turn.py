@@ -4,17 +4,22 @@ A turn may be several requests in a row, each with the tokens so far in its prom
 at its budget, and how it runs free of the grammar that holds for the answer.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 
 from strata.chat.constraint import Matcher, Unenforceable, compile_grammar
-from strata.chat.conversation import Conversation, Renderer
+from strata.chat.conversation import Conversation, Message, Renderer, ToolCall
 from strata.chat.grammar import ANY_ARGUMENTS, Language
 from strata.chat.parser import Expected, Parser
-from strata.chat.reply import Finish, Part, Reply, StopString
-from strata.chat.spellings import Spellings
+from strata.chat.reply import Finish, Part, Piece, Reply, StopString
 from strata.chat.syntax import END_THINK, THINK
 from strata.chat.tokenizer import Tokenizer
+from strata.errors import StrataError
+from strata.messages import Token
 from strata.scheduler.request import Request
 
 ANSWER_TOKENS = 4096  # a budget leaves this many for the answer, or a quarter of the limit if that is less
@@ -25,7 +30,7 @@ class Turn:
     expected: Expected
     visible: frozenset[int]  # tokens of markup, which the parser needs even if they are control tokens
     closing: list[int]  # ends the reasoning
-    spellings: Spellings
+    remember: Callable[[Message, list[int]], None]
     budget: int | None = None
     at_once: Matcher | None = None  # for an answer that follows the prompt
     after_reasoning: Matcher | None = None
@@ -48,7 +53,7 @@ def plan_turn(conversation: Conversation, prompt: list[int], renderer: Renderer)
     markup = (THINK + END_THINK) * (expected.opening != "text") + (expected.syntax.markup if expected.syntax else "")
     visible, closing = frozenset(tokenizer.encode(markup)), tokenizer.encode(dialect.end_of_reasoning)
     budget = 0 if conversation.thinking is False else conversation.budget
-    turn = Turn(expected, visible, closing, renderer.template.spellings, budget)
+    turn = Turn(expected, visible, closing, partial(renderer.remember, conversation, prompt), budget)
     if not conversation.constrained:
         return turn
 
@@ -78,11 +83,12 @@ class TurnReply(Reply):
     def __init__(self, tokenizer: Tokenizer, request: Request, stops: Sequence[StopString], turn: Turn) -> None:
         super().__init__(tokenizer, request.stop_tokens, stops)
         self.ids: list[int] = []
+        self._sent: list[Part] = []
         self._request, self._turn, self._parser = request, turn, Parser(turn.expected)
         self._decoder = tokenizer.stream(turn.visible)
         self._end_think = tokenizer.markers(END_THINK)
         self._budget = limit = request.max_tokens
-        if turn.budget is not None:
+        if turn.budget is not None and limit:
             self._budget = max(1, min(turn.budget, limit - len(turn.closing) - min(limit // 4, ANSWER_TOKENS)))
         self._request_ends_at = limit
 
@@ -102,7 +108,23 @@ class TurnReply(Reply):
 
     def remember(self) -> None:
         """Lets the next prompt hold the same tokens. It tokenizes the reply, so it belongs in a thread."""
-        self._turn.spellings.remember(self._request.prompt, self.ids)
+        piece = Piece.of(self._sent, [], None)
+        ended = bool(self.ids) and self.ids[-1] in self._stop_tokens
+        if self.stop_string or not (ended or (self.finish == "length" and not self._turn.expected.syntax)):
+            return  # the tokens hold something that the client was not given
+        reasoning = "".join(part.text for part in piece.parts if part.kind == "reasoning")
+        with suppress(ValueError, RecursionError, StrataError):  # broken arguments, or a template that refuses
+            calls = [
+                ToolCall("a1b2c3d4e", a.text, json.loads(b.text)) for a, b in pairwise(piece.parts) if a.kind == "call"
+            ]
+            if (piece.text or calls) and all(isinstance(call.arguments, dict) for call in calls):
+                message = Message("assistant", piece.text, reasoning=reasoning, calls=tuple(calls))
+                self._turn.remember(message, self.ids[:-1] if ended else self.ids)
+
+    def _piece(self, tokens: list[Token]) -> Piece:
+        piece = super()._piece(tokens)
+        self._sent += piece.parts
+        return piece
 
     def _take(self, token: int) -> None:
         parser, constrained = self._parser, self._turn.expected.constrained

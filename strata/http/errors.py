@@ -4,6 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
+from strata.chat.constraint import GrammarError
 from strata.errors import StrataError
 
 BUSY = (429, 503)
@@ -27,6 +28,8 @@ class ApiError(StrataError):
     @classmethod
     def of(cls, error: StrataError) -> "ApiError":
         """Any other error comes from the engine, after the request was found good."""
+        if isinstance(error, GrammarError):  # a schema can prove hopeless halfway, and a retry would not help
+            return cls(400, str(error))
         return error if isinstance(error, ApiError) else cls(500, str(error))
 
 

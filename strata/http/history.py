@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from strata.chat.conversation import MEDIA_NOTE, Tool, ToolCall
+from strata.chat.syntax import to_json
 from strata.http.body import loads
 from strata.http.errors import BadField
 
@@ -54,7 +55,7 @@ def text_of(content: Any) -> str:
         case {"source": {"type": "text", "data": inner} | {"content": inner}} | {"content": list(inner)}:
             return text_of([*filter(None, [content.get("title")]), inner])  # a document or a search result
         case {"type": "text" | "input_text" | "output_text"}:
-            return ""
+            return "" if content.get("text") is None else to_json(content["text"])
     return MEDIA_NOTE
 
 

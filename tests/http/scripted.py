@@ -11,10 +11,12 @@ from gguf import TokenType
 from strata.chat.conversation import Renderer
 from strata.chat.template import ChatTemplate
 from strata.chat.tokenizer import Tokenizer
+from strata.errors import StrataError
 from strata.http.app import listen
 from strata.http.service import Loading, Service
 from strata.messages import Ready, Token
 from strata.scheduler.request import Generation
+from strata.scheduler.scheduler import Scheduler
 
 BOS, START, END, VOCAB = 256, 257, 258, 259  # an id below 256 is that byte
 CONTEXT = 8192
@@ -52,7 +54,8 @@ class ScriptedEngine:
 
     def __init__(self):
         self.waiting = self.cached = 0
-        self.generations = []
+        self.generations, self.later_scripts = [], []
+        self.error, self.scheduler = None, Scheduler(self.ready)  # which stays idle
         self.writes("ok", END)
 
     def writes(self, *parts):
@@ -64,11 +67,17 @@ class ScriptedEngine:
             else:
                 self.script.append([part] if isinstance(part, int) else part)
 
+    def writes_in_turn(self, *scripts):
+        """One list of parts for each of the next requests."""
+        self.later_scripts = list(scripts)
+
     @property
     def request(self):
         return self.generations[-1].request
 
     def submit(self, request):
+        if self.later_scripts:
+            self.writes(*self.later_scripts.pop(0))
         generation = Generation(request)
         generation.cached = self.cached
         self.generations.append(generation)
@@ -82,6 +91,10 @@ class ScriptedEngine:
         if group is None or generation.finish:
             return
         for id in group:
+            if request.constraint:
+                if len(request.constraint.advance([], [id])) < 2:
+                    return generation.end("cancelled", StrataError("the grammar forbids the script"))
+                request.constraint.advance([id], [])
             count += 1
             generation.last_token_at = time.monotonic()
             if count == 1:
@@ -136,7 +149,9 @@ async def until(condition):
 
 
 @asynccontextmanager
-async def scripted_api():
-    loading = Loading(Service("bytes", ScriptedEngine(), TOKENIZER, renderer()))
+async def scripted_api(engine=None, chat=None):
+    """`chat` is a Renderer, with a tokenizer of its own."""
+    chat = chat or renderer()
+    loading = Loading(Service("bytes", engine or ScriptedEngine(), chat.tokenizer, chat))
     async with listen(loading, "127.0.0.1", 0) as url, aiohttp.ClientSession() as session:
         yield Api(url, session, loading)

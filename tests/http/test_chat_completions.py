@@ -5,7 +5,9 @@ import msgspec
 import pytest
 
 from strata.chat.conversation import MEDIA_NOTE
-from tests.http.scripted import END, HI, TOKENIZER
+from strata.messages import Token
+from tests.http.agents import Agent, Seen
+from tests.http.scripted import END, HI, TOKENIZER, events
 
 HI_PROMPT = "<s><|im_start|>user:hi<|im_end|><|im_start|>assistant:"
 HI_TOKENS = 4 + len("user:hi") + len("assistant:")
@@ -145,3 +147,32 @@ async def test_a_recurrent_model_gets_marks(api):
     request = api.engine.request
     rests = [api.service.tokenizer.decode(request.prompt[mark:]) for mark in request.marks]
     assert rests == [":hi<|im_end|><|im_start|>assistant:", ":"]
+
+
+@pytest.mark.parametrize(
+    ("form", "reasoning", "text"),
+    [
+        ("deepseek", "Hm.", "ok"),
+        ("deepseek-legacy", "Hm.", "<think>Hm.</think>ok"),
+        ("none", "", "<think>Hm.</think>ok"),
+    ],
+)
+async def test_reasoning_formats(qwen, form, reasoning, text):
+    assert await Agent(qwen, "chat").both("Hm.\n</think>\n\nok<|im_end|>", reasoning_format=form) == Seen(
+        reasoning, text
+    )
+
+
+async def test_progress_and_drafts_are_reported(api):
+    api.engine.writes()
+    api.engine.cached = 3
+    async with api.open("/v1/chat/completions", messages=HI, stream=True, return_progress=True) as response:
+        await response.content.readuntil(b"time_ms")
+        generation = api.engine.generations[0]
+        generation.processed = 9
+        await response.content.readuntil(b'"processed":9')
+        generation.processed, generation.drafted, generation.drafts_accepted = HI_TOKENS, 4, 2
+        generation.push(Token(END))
+        progress, finish, _ = events((await response.content.read()).decode())
+    assert progress["prompt_progress"].items() >= {"total": HI_TOKENS, "cache": 3, "processed": HI_TOKENS}.items()
+    assert (finish["timings"]["draft_n"], finish["timings"]["draft_n_accepted"]) == (4, 2)

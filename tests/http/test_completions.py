@@ -1,6 +1,6 @@
 import pytest
 
-from tests.http.scripted import BOS, END
+from tests.http.scripted import BOS, END, until
 
 
 @pytest.mark.parametrize(
@@ -54,3 +54,31 @@ async def test_logprobs_whole_and_streamed(api):
     assert logprobs["text_offset"] == [0, 1, 1, 2]
     parts = [chunk["choices"][0]["logprobs"] for chunk in await api.complete(logprobs=2, stream=True)]
     assert {key: [item for part in parts for item in part[key]] for key in logprobs} == logprobs
+
+
+async def test_a_suffix_is_filled_in_before(qwen):
+    await qwen.complete(prompt="a(", suffix=")")
+    assert qwen.service.tokenizer.decode(qwen.engine.request.prompt) == "<fim_prefix>a(<fim_suffix>)<fim_middle>"
+
+
+async def test_reasoning_and_calls_are_not_parsed(qwen):
+    assert (await qwen.complete())["choices"][0]["text"] == "</think>ok"
+
+
+@pytest.mark.parametrize(
+    ("written", "stop", "text"),
+    [("red green blue", "een bl", "red gr"), ("red gre", "green", "red gre"), ("日本", None, "日本")],
+)
+async def test_text_is_held_only_until_it_is_certain(api, written, stop, text):
+    api.engine.writes(written, END)
+    chunks = await api.complete(stop=stop, stream=True)
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == text
+    assert (await api.complete(stop=stop))["choices"][0]["text"] == text
+
+
+async def test_a_silent_wait_has_comments_and_a_closed_connection_ends_it(api):
+    api.service.ping_seconds = 0.01
+    api.engine.writes()
+    async with api.open("/v1/completions", prompt="a", stream=True) as response:
+        assert [await response.content.readuntil(b"\n\n") for _ in range(2)] == [b": keep-alive\n\n"] * 2
+    await until(lambda: api.engine.generations[0].finish == "cancelled")

@@ -1,0 +1,118 @@
+"""Budgets and grammars, for which a turn is several requests."""
+
+import pytest
+
+from strata.chat.defaults import ChatDefaults
+from tests.chat import families
+from tests.chat.families import CALLS, OVERSHOOT, TOKENIZER
+from tests.chat.test_grammar import TREE
+from tests.http.agents import TOOLS, Agent, Seen
+from tests.http.scripted import HI
+from tests.http.test_faults import BOTH_CALLS, EOS, NOW
+
+OAK = '{"tree": "oak", "age": 7}'
+
+
+def constrained(agent, count):
+    return [generation.request.constraint is not None for generation in agent.engine.generations[-count:]]
+
+
+async def test_a_schema_holds_after_the_reasoning(agent):
+    seen = await agent.both("Hm.\n</think>Free text", f"\n\n{OAK}{EOS}", schema=TREE)
+    assert seen == Seen("Hm.", OAK) and seen.written == len("Hm.\n") + 1 + 2 + len(OAK) + 1
+    assert constrained(agent, 2) == [False, True] and agent.prompt.endswith("<think>\nHm.\n</think>")
+
+
+async def test_without_reasoning_a_schema_holds_from_the_start(agent):
+    assert await agent.both(OAK + EOS, schema=TREE, effort="none") == Seen("", OAK)
+    agent.writes("Sure")
+    assert (
+        "forbids"
+        in (await agent.api.post(agent.path, 500, **agent.body(schema=TREE, effort="none")))["error"]["message"]
+    )
+
+
+async def test_a_model_may_open_its_reasoning_under_a_schema(agent):
+    agent.api.service.renderer = families.renderer("hermes")
+    assert await agent.both(OAK + EOS, schema=TREE) == Seen("", OAK)
+    assert await agent.both("<think>", "Hm.</think>", OAK + EOS, schema=TREE) == Seen("Hm.", OAK)
+    assert constrained(agent, 3) == [True, False, True]
+
+
+async def test_nothing_slips_in_with_the_end_of_the_reasoning(agent):
+    agent.engine.writes_in_turn(["Hm.</think", OVERSHOOT], TOKENIZER.encode(OAK + EOS))
+    assert await agent.ask(schema=TREE) == Seen("Hm.", OAK)
+
+
+async def test_a_model_that_stops_in_its_reasoning_still_owes_the_answer(agent):
+    assert await agent.both(f"Hm.{EOS}", OAK + EOS, schema=TREE) == Seen("Hm.", OAK)
+    assert agent.prompt.endswith("Hm.\n</think>\n\n")
+
+
+@pytest.mark.parametrize("family", ["granite", "plain"])
+async def test_a_call_is_required(agent, family):
+    agent.api.service.renderer = families.renderer(family)
+    seen = await agent.both(CALLS[family] + EOS, tools=TOOLS, choice="required")
+    assert seen == Seen("", "", BOTH_CALLS, "tool_calls") and constrained(agent, 1) == [True]
+
+
+async def test_a_named_tool_is_the_only_way_on(agent):
+    seen = await agent.both("Hm.</think>No.", f"\n\n{NOW}{EOS}", tools=TOOLS, choice="now")
+    assert seen == Seen("Hm.", "", [["now", {}]], "tool_calls")
+    agent.writes("</think>", NOW + EOS)
+    await agent.api.post(agent.path, 500, **agent.body(tools=TOOLS, choice="run"))
+
+
+async def test_a_schema_still_lets_the_model_call(agent):
+    assert (await agent.both("</think>", NOW + EOS, tools=TOOLS, schema=TREE)).calls == [["now", {}]]
+
+
+@pytest.mark.parametrize("family", ["qwen", "granite"])
+async def test_a_tool_whose_schema_cannot_be_enforced_can_be_required(agent, family):
+    agent.api.service.renderer = chat = families.renderer(family)
+    code = {"type": "array", "items": {"type": "string", "pattern": "(?=a)"}}
+    tools = [{"name": "run", "parameters": {"properties": {"code": code}, "required": ["code"]}}]
+    call = chat.dialect.syntax.write([("run", {"code": ["a"]})])
+    seen = await agent.both(call + EOS, tools=tools, choice="run", effort="none")
+    assert seen.calls == [["run", {"code": ["a"]}]]
+
+
+async def test_what_cannot_be_enforced_is_refused(agent):
+    field = {"chat": "response_format", "responses": "text.format", "messages": "output_config.format"}[agent.route]
+    for name, options in [
+        (field, {"schema": {"type": "string", "minLength": 2, "maxLength": 1}}),
+        (field, {"schema": {"const": "a" * 600_000}}),
+        (field, {"schema": TREE, "ignore_eos": True}),
+        (field, {"schema": TREE, "history": [*HI, {"role": "assistant", "content": "{"}]}),
+        ("tool_choice", {"choice": "required"}),
+        ("tool_choice", {"choice": "lost", "tools": TOOLS}),
+    ]:
+        assert f"`{name}`" in (await agent.refused(**options))["message"]
+    assert not agent.engine.generations
+
+
+async def test_a_budget_closes_the_reasoning(agent):
+    agent.api.service.chat = ChatDefaults(reasoning_budget=4)
+    assert await agent.both("abc日 and so on", f"Yes.{EOS}") == Seen("abc", "Yes.")
+    assert agent.prompt.endswith("\n</think>\n\n") and agent.engine.generations[0].request.max_tokens == 4
+    assert await agent.both("a</think>Yes", f"s.{EOS}") == Seen("a", "Yes.")
+    assert await agent.both("abcdef", OAK + EOS, schema=TREE) == Seen("abcd", OAK)
+
+
+@pytest.mark.parametrize("limit", [1, 2, 5, 6, 40])
+async def test_a_budget_leaves_room_to_answer_within_the_limit(qwen, limit):
+    agent = Agent(qwen, "messages")
+    seen = await agent.both("a" * 99, "b" * 99, limit=limit, thinking={"type": "enabled", "budget_tokens": 31999})
+    assert (seen.written, seen.finish) == (limit, "length")
+    assert seen.reasoning and len(seen.text) == {6: 1, 40: 10}.get(limit, 0)
+
+
+async def test_each_choice_is_steered_alone_and_counted_once(qwen):
+    agent = Agent(qwen, "chat")
+    agent.writes("a</think>", "abc</think>", "{}" + EOS)
+    reply = await qwen.chat(n=2, response_format={"type": "json_object"})
+    assert [tuple(c["message"].values()) for c in reply["choices"]] == [("assistant", "{}", r) for r in ("a", "abc")]
+    assert reply["usage"]["completion_tokens"] == 12 and reply["usage"]["completion_tokens_details"] == {
+        "reasoning_tokens": 6
+    }
+    assert reply["usage"]["prompt_tokens"] == len(qwen.engine.generations[0].request.prompt)
