@@ -151,7 +151,8 @@ class Renderer:
         start, own_start = len(asked) - loose, len(prompt) - loose
         rendered = list(takewhile(lambda id: id not in tokenizer.stop_tokens, answered[start:]))
         shows_all = not reply.reasoning or END_THINK in tokenizer.decode(rendered)
-        if shows_all and answered[:start] == asked[:start] and prompt[own_start:] == asked[start:]:
+        whole = not tokenizer.decode(written[-4:]).endswith("\ufffd")  # a limit may have cut a character
+        if shows_all and whole and answered[:start] == asked[:start] and prompt[own_start:] == asked[start:]:
             self.template.spellings.remember(prompt[:own_start], rendered, prompt[own_start:] + written)
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
