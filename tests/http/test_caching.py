@@ -29,7 +29,7 @@ class Model:
         self.device, self.steps, self.rows = simulator.Device(self.ready), asyncio.Queue(), []
         self.reply = TOKENIZER.encode(f"\nWhich one is best?\n</think>\n\nThe oak is the tree for me.{EOS}")
 
-    def next_token(self, history, seed):
+    def next_token(self, history, *sampling):
         start = len(history) - history[::-1].index(START[-1])
         return self.reply[len(history) - start]
 
