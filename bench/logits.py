@@ -6,19 +6,21 @@ import torch
 from torch import Tensor
 
 from strata.kernels.interface import PAGE_TOKENS, Kernels
-from strata.messages import Admission, RunnerOptions, Sampling, Span, Step
+from strata.messages import RunnerOptions, Span
+from strata.runner.inputs import Shape
 from strata.runner.runner import Runner
 
 
 def strata_logits(path: Path, kernels: Kernels, tokens: list[int], counts: list[int]) -> Tensor:
     """After each span, when the tokens are fed in spans of these sizes."""
-    runner = Runner(RunnerOptions(str(path), context=len(tokens), slots=1, cache_ram=0), kernels)
-    admissions, pages = [Admission(0, Sampling(), [], [], [])], list(range(-(-len(tokens) // PAGE_TOKENS)))
+    runner = Runner(RunnerOptions(str(path), context=len(tokens), slots=1, cache_ram=0, mtp=0), kernels)
+    pages = list(range(-(-len(tokens) // PAGE_TOKENS)))
     start, rows = 0, []
     for count in counts:
         span = Span(0, start, count, tokens[start : start + count], True, pages)
-        rows.append(runner.launch(Step(admissions, [], [span])).logits[0].to("cpu", copy=True))
-        admissions, pages, start = [], [], start + count
+        logits, _ = runner.run([span], *runner.shapes.choose(Shape.exact([span])))
+        rows.append(logits[0].to("cpu", copy=True))
+        pages, start = [], start + count
     return torch.stack(rows)
 
 

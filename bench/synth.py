@@ -145,6 +145,13 @@ def gated_experts(f: File, b: str, count: int, width: int, inner: int, up: Q, do
     f.matrix(b + "ffn_down_shexp", Q.Q8_0, width, inner)
 
 
+def mtp_inputs(f: File, b: str, width: int) -> None:
+    """The drafts of random weights are nearly all wrong. They show what drafting costs, not what it gains."""
+    f.matrix(b + "nextn.eh_proj", Q.Q8_0, width, 2 * width)
+    for name in ("enorm", "hnorm", "shared_head_norm"):
+        f.norm(f"{b}nextn.{name}", width)
+
+
 def granite(path: str, layers: int = 24) -> File:
     """Granite 3.1 1B-A400M, types close to Q4_K_M; uniform routing."""
     f = File(path, "granitemoe", "refact", 49155, 1024, 0.0, {
@@ -170,9 +177,11 @@ def granite(path: str, layers: int = 24) -> File:
 def nemotron(path: str, layers: int = 88) -> File:
     """Nemotron 3.5 Super 120B-A12B, types as in UD-Q4_K_XL."""
     kinds = "MEMEMEM*EMEMEMEM*EMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEM*EMEMEMEME"[:layers]
+    kinds = [*kinds, "*E"]  # the MTP block
     f = File(path, "nemotron_h_moe", "tekken", 131072, 4096, common_share(512, 22, 0.15, 0.34), {
-        "block_count": layers, "vocab_size": 131072, "feed_forward_length": [2688 * (k == "E") for k in kinds],
-        "attention.head_count": 32, "attention.head_count_kv": [2 * (k == "*") for k in kinds],
+        "block_count": layers + 1, "nextn_predict_layers": 1, "vocab_size": 131072,
+        "feed_forward_length": [2688 * ("E" in k) for k in kinds],
+        "attention.head_count": 32, "attention.head_count_kv": [2 * ("*" in k) for k in kinds],
         "attention.key_length": 128, "attention.value_length": 128, "attention.layer_norm_rms_epsilon": 1e-5,
         "attention.layer_norm_epsilon": 1e-5,
         "ssm.conv_kernel": 4, "ssm.inner_size": 8192, "ssm.state_size": 128, "ssm.group_count": 8,
@@ -194,10 +203,10 @@ def nemotron(path: str, layers: int = 88) -> File:
             f.filled(b + "ssm_a", -1.0, 128, 1)
             f.filled(b + "ssm_d", 1.0, 128, 1)
             f.norm(b + "ssm_norm", 8, 1024)
-        elif kind == "*":
+        if "*" in kind:
             for name, rows in (("q", 4096), ("k", 256), ("v", 256), ("output", 4096)):
                 f.matrix(f"{b}attn_{name}", Q.Q8_0, rows, 4096)
-        else:
+        if "E" in kind:
             f.matrix(b + "ffn_gate_inp", Q.F32, 512, 4096)
             f.filled(b + "exp_probs_b.bias", 0.0, 512)
             f.matrix(b + "ffn_latent_down", Q.Q8_0, 1024, 4096)
@@ -206,13 +215,15 @@ def nemotron(path: str, layers: int = 88) -> File:
             f.matrix(b + "ffn_down_exps", Q.Q5_0, 512, 1024, 2688)
             f.matrix(b + "ffn_up_shexp", Q.Q8_0, 5376, 4096)
             f.matrix(b + "ffn_down_shexp", Q.Q8_0, 4096, 5376)
+    f.norm(b + "post_attention_norm", 4096)
+    mtp_inputs(f, b, 4096)
     return f
 
 
 def qwen_keys(layers: int, heads: int, value_heads: int, experts: int, used: int, inner: int) -> dict:
     return {
-        "block_count": layers, "full_attention_interval": 4, "attention.head_count": heads,
-        "attention.head_count_kv": 2,
+        "block_count": layers + 1, "nextn_predict_layers": 1, "full_attention_interval": 4,
+        "attention.head_count": heads, "attention.head_count_kv": 2,
         "attention.key_length": 256, "attention.value_length": 256, "attention.layer_norm_rms_epsilon": 1e-6,
         "rope.freq_base": 1e7, "rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0],
         "ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": value_heads,
@@ -221,9 +232,9 @@ def qwen_keys(layers: int, heads: int, value_heads: int, experts: int, used: int
     }  # fmt: skip
 
 
-def qwen_mixer(f: File, i: int, width: int, heads: int, value_heads: int) -> None:
+def qwen_mixer(f: File, i: int, attends: bool, width: int, heads: int, value_heads: int) -> None:
     b, values = f"blk.{i}.", value_heads * 128
-    if i % 4 == 3:
+    if attends:
         for name, rows in (("q", heads * 512), ("k", 512), ("v", 512)):
             f.matrix(f"{b}attn_{name}", Q.Q8_0, rows, width)
         f.matrix(b + "attn_output", Q.Q8_0, width, heads * 256)
@@ -257,11 +268,12 @@ def qwen36(path: str, layers: int = 40) -> File:
         qwen_keys(layers, 16, 32, 256, 8, 512),
     )
     f.norm("output_norm", 2048)
-    for i in range(layers):
+    for i in range(layers + 1):
         f.norm(f"blk.{i}.attn_norm", 2048)
         f.norm(f"blk.{i}.post_attention_norm", 2048)
-        qwen_mixer(f, i, 2048, 16, 32)
+        qwen_mixer(f, i, i % 4 == 3 or i == layers, 2048, 16, 32)
         gated_experts(f, f"blk.{i}.", 256, 2048, 512, Q.Q4_K, Q.Q5_K)
+    mtp_inputs(f, f"blk.{layers}.", 2048)
     return f
 
 

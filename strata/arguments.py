@@ -141,6 +141,7 @@ def make_parser() -> Parser:
     add("--mtp", type=depth, metavar="N", help=f"drafts for each step: 0 to {MAX_DRAFTS}, or auto (auto)")
     add("-md", "--model-draft", "--spec-draft-model", dest="draft_model", metavar="FILE",
         help="a GGUF file with the model's MTP block")  # fmt: skip
+    add("--lookup", action="store_true", help="draft by prompt lookup, even if there is an MTP block")
 
     add = parser.add_argument_group("experts that do not all fit the GPU").add_argument
     add("--expert-share", type=share, metavar="SHARE", help="of the experts that get GPU slots (as many as fit)")

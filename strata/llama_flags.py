@@ -36,7 +36,9 @@ IGNORED = """
 REFUSED = {
     "the KV cache is always f16": "-ctk --cache-type-k f16,bf16 | -ctv --cache-type-v f16,bf16",
     "slots cannot be saved": "--slot-save-path N",
-    "drafts come only from the model's MTP block": "--spec-type none,draft-mtp | -hfd --spec-draft-hf N",
+    "drafts come from an MTP block or from prompt lookup": """
+        --spec-type none,draft-mtp,ngram-simple,ngram-cache,ngram-mod,ngram-map-k,ngram-map-k4v | -hfd --spec-draft-hf N
+    """,
     "a server uses one GPU": "-sm --split-mode none,layer | -ts --tensor-split 1 | --rpc N",
     "a prompt is never shifted or cut": "--context-shift",
     "models read only text": "-mm --mmproj N | -mmu --mmproj-url N | --media-path N",
@@ -148,7 +150,9 @@ def translate(parser: Parser, args: argparse.Namespace, unknown: list[str]) -> N
     elif args.override_tensor:
         ignored.append("-ot")
 
-    if args.mtp is None and "spec_type" in args.foreign and args.foreign["spec_type"][1] == "none":
+    source = args.foreign["spec_type"][1] if "spec_type" in args.foreign else ""
+    args.lookup |= source.startswith("ngram")
+    if args.mtp is None and source == "none":
         args.mtp = 0
     elif args.mtp is None and args.spec_draft_n_max is not None:
         args.mtp = min(args.spec_draft_n_max, MAX_DRAFTS)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 MAX_TOP_LOGPROBS = 20
 MAX_DRAFTS = 7
+MAX_MATCH = 8  # tokens; prompt lookup takes any longer match as this long
 
 
 class RunnerOptions(Struct, frozen=True):
@@ -18,6 +19,7 @@ class RunnerOptions(Struct, frozen=True):
     vram: float | None = None  # GiB for the whole process; None is what is free
     mtp: int | None = None  # drafts for each step; None chooses as it goes
     draft_model: str | None = None  # path of a GGUF file with the MTP block
+    lookup: bool = False  # draft by prompt lookup, even with an MTP block
     plan_only: bool = False  # stop after planning
     expert_share: float | None = None  # of the experts that get GPU slots; None is as many as fit
     # The next three are measured at start if None.
@@ -44,6 +46,11 @@ class Ready(Struct, frozen=True, tag=True):
     checkpoints: int = 0
     spare_pages: int = 0  # in RAM, for pages evicted from the device
     least_rows: int = 32  # a smaller prefill chunk would take about as long
+    prompts_alone: bool = False  # a prompt shares no step, so that its rounding does not depend on other requests
+    drafts: int = 0  # the most in a window
+    always_draft: bool = False  # that many, whether it pays or not
+    window_rows: int = 0  # of all decoding sequences in one Step
+    mtp: bool = False  # drafts are made on demand, at a cost. Otherwise they are looked up after every step
     vram_bytes: int = 0  # the whole process's, as planned
 
 
@@ -78,8 +85,9 @@ class Admission(Struct, array_like=True):
     slot: int
     sampling: Sampling
     stop_tokens: list[int]
-    prompt: list[int]  # this and the next are sent only if penalties need them
-    reply: list[int]
+    prompt: list[int]
+    reply: list[int]  # so far, if the sequence was preempted
+    masked: bool = False  # its spans will bring masks
 
 
 class Move(IntEnum):
@@ -98,14 +106,17 @@ class Copy(Struct, array_like=True):
 
 
 class Span(Struct, array_like=True):
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one sequence. With drafts it is a window, whose rows after the first verify them."""
 
     slot: int
-    start: int
+    start: int  # without `tokens`, only an upper bound: the device knows how many drafts were accepted
     count: int
     tokens: list[int]  # empty: the token that the device sampled last, which the scheduler may not have seen yet
     sample: bool  # draw the token that follows
     new_pages: list[int]  # added to the slot's page table
+    drafts: int = 0  # of those that the device holds
+    ahead: int = 0  # drafts for the MTP block to make afterwards
+    masks: list[bytes] = []  # for each row that samples, a bit for each token that it may draw
 
 
 class Step(Struct, array_like=True):
@@ -124,7 +135,15 @@ class Token(Struct, array_like=True):
     top: list[tuple[int, float]] = []
 
 
+class Outcome(Struct, array_like=True):
+    """Of a span that samples."""
+
+    tokens: list[Token]  # the accepted drafts and one more; none if the sequence had ended, and did not advance
+    drafts: list[int] = []  # that the device now holds
+    match: int = 0  # if they were looked up: after how many equal tokens
+
+
 class Result(Struct, tag=True):
-    tokens: list[Token | None]  # one for each span that samples; None if its sequence had ended, and did not advance
+    outcomes: list[Outcome]
     seconds: float
     expert_hit_rate: float | None = None  # since the start; None if all experts are in one place

@@ -14,6 +14,13 @@ FAST = [*(f"cpu-{name}" for name in instruction_sets()), "gpu"]
 
 @functools.cache
 def backend(name):
+    """Shared by the tests of single operations, where few rows must do to reach the GPU's kernels for many."""
+    kernels = open_backend(name)
+    kernels.matvec_rows = 8
+    return kernels
+
+
+def open_backend(name):
     if name == "reference":
         return ReferenceKernels()
     if name == "gpu":

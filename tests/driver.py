@@ -1,19 +1,39 @@
 """A Runner in this process, driven by hand-made spans or by the scheduler, keeping every row of logits."""
 
+from unittest.mock import patch
+
 import torch
 
 from strata.messages import Admission, Copy, Move, Result, RunnerOptions, Sampling, Span, Step
 from strata.runner.runner import Runner
 from strata.scheduler.request import Generation
 from strata.scheduler.scheduler import Scheduler
-from tests.backends import backend
+from tests.backends import backend, open_backend
+from tests.scheduler.simulator import mask_now
 
 NO_PROFILE = {"expert_profile": "none", "expert_profile_save": "none"}
 
 
-def start(path, kernels, context=2048, slots=4, cache_ram=64, **more):
-    options = RunnerOptions(str(path), context=context, slots=slots, cache_ram=cache_ram, **{**NO_PROFILE, **more})
+def start(path, kernels, context=2048, slots=4, cache_ram=64, mtp=0, **more):
+    options = RunnerOptions(
+        str(path), context=context, slots=slots, cache_ram=cache_ram, mtp=mtp, **{**NO_PROFILE, **more}
+    )
+    if kernels == "gpu":  # a runner sets its back end up, so it gets its own
+        return Runner(options, open_backend(kernels))
     return Runner(options, backend(kernels) if isinstance(kernels, str) else kernels)
+
+
+def launch(runner, step):
+    """The step's Outputs and its logits, copied before drafting reuses their memory."""
+    copies, run = [], runner.run
+
+    def copying(*args):
+        logits, drawn = run(*args)
+        copies.append(logits.cpu().clone())
+        return logits, drawn
+
+    with patch.object(runner, "run", copying):
+        return runner.launch(step), copies[0]
 
 
 def read(runner, tokens, counts):
@@ -27,12 +47,32 @@ def read(runner, tokens, counts):
     )
     for count in counts:
         step.spans.append(Span(1, start, count, tokens[start : start + count], True, pages))
-        outputs = runner.launch(step)
-        outputs.tokens()
-        logits.append(outputs.logits[0].cpu().clone())
+        outputs, rows = launch(runner, step)
+        outputs.outcomes()
+        logits.append(rows[0])
         step, start, pages = Step([], [], []), start + count, []
         positions.append(start - 1)
     return torch.stack(logits), positions
+
+
+def verify(runner, prompt, windows):
+    """Samples in windows of (rows, wrong drafts at the end). Returns the logits that counted, and all the tokens."""
+
+    def run(windows, reply):
+        admissions, copies = [Admission(1, Sampling(temperature=3.0), [], prompt, [])], [Copy(Move.CLEAR_STATE, 0, 1)]
+        step, tokens, logits = Step(admissions, copies, [Span(1, 0, len(prompt), prompt, True, [2, 0, 1])]), [], []
+        for size, wrong in [*windows, (1, 0)]:
+            outputs, rows = launch(runner, step)
+            (outcome,) = outputs.outcomes()
+            tokens += [token.id for token in outcome.tokens]
+            logits += rows[: len(outcome.tokens)]
+            for index, token in enumerate(reply[len(tokens) : len(tokens) + size - 1]):
+                runner.sequences.proposals[1, index] = token ^ (index == size - 1 - wrong)
+            step = Step([], [], [Span(1, 0, size, [], True, [], size - 1)])
+        return torch.stack(logits), tokens
+
+    logits, tokens = run(windows, run([(1, 0)] * sum(size for size, _ in windows), [])[1])
+    return logits, prompt + tokens
 
 
 class Session:
@@ -50,20 +90,20 @@ class Session:
             generation.tokens, generation.logits = [], []
             self.scheduler.add(generation)
         while True:
+            mask_now(self.scheduler)
             while len(launched) < 2 and (step := self.scheduler.schedule()):
-                outputs = self.runner.launch(step)
+                launched.append(launch(self.runner, step))
                 self.rows += sum(span.count for span in step.spans)
-                launched.append((outputs, outputs.logits.cpu().clone()))
             if not launched:
                 return generations
             outputs, logits = launched.pop(0)
-            owners = [each.sequence.generation for each in self.scheduler.in_flight[0] if each.span.sample]
-            tokens = outputs.tokens()
-            for owner, token, row in zip(owners, tokens, logits, strict=False):
-                if token is not None:
-                    owner.tokens.append(token.id)
-                    owner.logits.append(row)
-            self.scheduler.complete(Result(tokens, 1e-3))
+            outcomes, row = outputs.outcomes(), 0
+            for each, outcome in zip((e for e in self.scheduler.in_flight[0] if e.span.sample), outcomes, strict=True):
+                if each.sequence.generation.finish is None:
+                    each.sequence.generation.tokens += [token.id for token in outcome.tokens]
+                    each.sequence.generation.logits += logits[row : row + len(outcome.tokens)]
+                row += 1 + each.span.drafts
+            self.scheduler.complete(Result(outcomes, 1e-3))
 
 
 def divergences(expected, actual):

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import accumulate
@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
+from strata.errors import StrataError
 from strata.kernels.cpu.memory import huge_pages, move, pieces
 from strata.weights.stored import StoredTensor
 
@@ -32,8 +33,8 @@ CGROUP_FILES = {
 }
 
 
-class _NoCopy(Exception):
-    """Says why the experts stay in the file."""
+class NoRoom(StrataError):
+    """RAM could not be had, or not pinned."""
 
 
 class Arena:
@@ -43,40 +44,34 @@ class Arena:
     """
 
     def __init__(self, stored: list[StoredTensor], pin: bool, spare: int) -> None:
-        self.pinned = self.copied = False
-        self._unpin: Callable[[], object] = lambda: None
+        self.copied = False
         stacks = [tensor.data for tensor in stored]
         try:
             stacks = self._copy(stacks, pin, spare) if stacks else []
-        except _NoCopy as cause:
+        except NoRoom as cause:
             size = sum(stack.nbytes for stack in stacks) / GIB
             log.warning("Using %.1f GiB of experts from the mapped file, which is slower: %s", size, str(cause))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             self.tensors: list[Tensor] = [torch.from_numpy(stack) for stack in stacks]
 
-    def _copy(self, stacks: list[np.ndarray], pin: bool, spare: int) -> list[np.ndarray]:
+    def _copy(self, stacks: list[np.ndarray], pinned: bool, spare: int) -> list[np.ndarray]:
         *starts, size = accumulate((stack.nbytes + -stack.nbytes % ALIGNMENT for stack in stacks), initial=0)
         if (available := available_ram()) < size + spare:
-            raise _NoCopy(
+            raise NoRoom(
                 f"a copy and {spare / GIB:.1f} GiB to spare need {(size + spare) / GIB:.1f} GiB of RAM, "
                 f"and {available / GIB:.1f} GiB is available"
             )
         try:
             memory = huge_pages(size)
         except OSError as error:
-            raise _NoCopy(f"the system refused the memory for a copy ({error.strerror})") from None
+            raise NoRoom(f"the system refused the memory for a copy ({error.strerror})") from None
         copies = [memory[at : at + each.nbytes].reshape(each.shape) for at, each in zip(starts, stacks, strict=True)]
         _fill(stacks, copies)
-        if pin:
-            self._unpin = _pin(memory)
-        self.copied, self.pinned = True, pin
+        if pinned:
+            pin(memory, memory)
+        self.copied = True
         return copies
-
-    def close(self) -> None:
-        """The GPU must be done with the tensors. The memory is freed with the last of them."""
-        self._unpin()
-        self.tensors, self.pinned = [], False
 
 
 def _fill(sources: list[np.ndarray], targets: list[np.ndarray]) -> None:
@@ -92,17 +87,15 @@ def _fill(sources: list[np.ndarray], targets: list[np.ndarray]) -> None:
             progress.advance(task, size)
 
 
-def _pin(memory: np.ndarray) -> Callable[[], object]:
-    """Returns what unpins it. That also runs before the memory is freed, or CUDA would go on using the old pages."""
+def pin(memory: np.ndarray, owner: object) -> None:
+    """Until `owner` is freed. It must not outlive the memory, or CUDA would go on using the old pages."""
     cudart, address = torch.cuda.cudart(), memory.ctypes.data
     # CUDA keeps each thread's last error, and torch would blame it on that thread's next kernel.
     with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),)) as thread:
         error = thread.submit(cudart.cudaHostRegister, address, memory.nbytes, REGISTER_PORTABLE).result()
     if int(error):
-        raise _NoCopy(f"CUDA could not pin a copy ({cudart.cudaGetErrorString(error)})")
-    unpin = weakref.finalize(memory, cudart.cudaHostUnregister, address)
-    unpin.atexit = False
-    return unpin
+        raise NoRoom(f"CUDA could not pin {memory.nbytes / GIB:.1f} GiB of RAM ({cudart.cudaGetErrorString(error)})")
+    weakref.finalize(owner, cudart.cudaHostUnregister, address).atexit = False
 
 
 def available_ram(root: Path = Path("/")) -> int:

@@ -109,7 +109,7 @@ class Hybrid:
             parts = self.gpu.experts(x, ids, weights, self.slots[index], self.stream(index), self.layers[index].count)
             return lambda: parts
         layer, answer = self.layers[index], self.answers[index % 2]
-        guessing = self.placement.prefetch > 0 and len(ids) in self.guess_rows and index + 1 < len(self.layers)
+        guessing = self.placement.prefetch > 0 and len(ids) in self.guess_rows and self.leads_on(index)
         following = self.layers[index + 1] if guessing else None
         guesses = following.guess(hint, batch) if following else None
         counts = layer.count, following.count if following else 0
@@ -125,14 +125,18 @@ class Hybrid:
         parts = self.gpu.experts(x, ids, weights, self.slots[index], [answer.slots], layer.count)
         return partial(self.doorbell.collect, parts)
 
+    def leads_on(self, index: int) -> bool:
+        """Whether the next layer runs right after this one."""
+        return index + 1 < len(self.layers) and not self.layers[index + 1].drafts
+
     def stream(self, index: int) -> Iterator[Tensor]:
         """The slots of each part of a layer. The next part, be it the next layer's, uploads while this one computes."""
         for number, (layer, _) in enumerate(self.parts):
             if layer == index:
-                if number == 0:
-                    self.fetch(0)
+                if number == 0 or (self.parts[number - 1][0] != index and not self.leads_on(index - 1)):
+                    self.fetch(number)
                 self.join_side()
-                if number + 1 < len(self.parts):
+                if number + 1 < len(self.parts) and (self.parts[number + 1][0] == index or self.leads_on(index)):
                     self.fetch(number + 1)
                 yield self.answers[number % 2].slots
 

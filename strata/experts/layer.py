@@ -20,6 +20,7 @@ class Experts:
     """Declared while the model loads, and given a home once the dense weights have taken their room."""
 
     home: Home
+    drafts = False  # runs by itself, and not right after the layer before it
 
     def __init__(self, stored: list[StoredTensor], activation: Activation, used: int, guess: Guess) -> None:
         """`stored` is the gate, if there is one, then up and down. `guess` routes an earlier layer's input."""

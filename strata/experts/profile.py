@@ -58,14 +58,15 @@ def default_path(file: ModelFile) -> Path:
 
 
 def load(path: Path, identity: str, sizes: list[int]) -> list[np.ndarray] | None:
-    """Float64 counts for layers with these numbers of experts."""
+    """Float64 counts for layers with these numbers of experts. Either side may lack the last, the MTP block."""
     try:
         profile = _decode(_read(path), _Profile)
         if profile.model != identity:
             raise StrataError("it is from another model")
-        if [len(layer) for layer in profile.counts] != sizes:
+        stored = [len(layer) for layer in profile.counts]
+        if sizes not in (stored, stored[:-1]) and sizes[:-1] != stored:
             raise StrataError("its numbers of layers and experts are not the model's")
-        return [np.array(layer, np.float64) for layer in profile.counts]
+        return [np.array(layer, np.float64) for layer in [*profile.counts, [0] * sizes[-1]][: len(sizes)]]
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, StrataError) as error:

@@ -14,8 +14,6 @@ from strata.errors import StrataError
 from strata.scheduler.engine import Engine
 from strata.scheduler.request import Generation, Request
 
-POLL_SECONDS = 0.002
-
 Sink = Callable[[int, Piece], Awaitable[None]]  # takes the index of a choice, and its next piece
 
 
@@ -101,7 +99,6 @@ class Answer:
         reply = self.replies[index]
         while not (piece := await self._read(index, sink)).finish:
             await sink(index, piece)
-            await self._retired(self._latest[index])
             if self._error:
                 raise self._error
             self._latest[index] = self._submit(index)
@@ -113,11 +110,12 @@ class Answer:
     async def _read(self, index: int, sink: Sink) -> Piece:
         """Passes on the pieces of one request, but returns the last."""
         first, generation, reply = self.generations[index], self._latest[index], self.replies[index]
+        before = reply.count
         async for tokens in generation:
             first.last_token_at = generation.last_token_at
             piece = reply.push(tokens)
             if piece.finish or reply.paused:
-                generation.cancel()
+                generation.cancel(kept=reply.count - before)
                 break
             await sink(index, piece)
         else:
@@ -126,13 +124,6 @@ class Answer:
             first.drafted += generation.drafted
             first.drafts_accepted += generation.drafts_accepted
         return piece
-
-    async def _retired(self, generation: Generation) -> None:
-        """Its tokens reach the cache only when the last step that it is in has run."""
-        assert self._engine
-        running = self._engine.scheduler.running
-        while not self._engine.error and any(sequence.generation is generation for sequence in running):
-            await asyncio.sleep(POLL_SECONDS)
 
     def cancel(self, error: StrataError | None = None) -> None:
         self._error = error

@@ -5,20 +5,23 @@ so that a whole step can be recorded and replayed.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from strata.messages import MAX_DRAFTS, MAX_MATCH
 from strata.weights.stored import QuantType, StoredTensor
 
 T = TypeVar("T")
 
 PAGE_TOKENS = 64
 CONVOLUTION_TAPS = 4
+WINDOW = 1 + MAX_DRAFTS  # rows, at most
+MATCHES = range(2, MAX_MATCH + 1)  # the lengths that `look_up` tells apart
 
 
 def padded_row(size: int) -> int:
@@ -73,7 +76,7 @@ class ExpertWeights:
 class Heads:
     """The geometry of one attention layer."""
 
-    queries: int
+    queries: int  # with none, attention only stores its keys and values
     keys: int  # KV heads
     size: int
     scale: float
@@ -124,20 +127,39 @@ class Recurrence:
     def channels(self) -> int:
         return self.width + 2 * self.groups * self.key_size
 
+    @property
+    def journal_row(self) -> int:
+        """Room for a row of input, or for its channels and what it writes."""
+        return self.channels + self.width + self.groups * self.key_size + 2 * (self.heads + -self.heads % 8)
+
+
+class Tentative(NamedTuple):
+    """A recurrence and its state, as `recur` took them."""
+
+    layer: Recurrence
+    history: Tensor
+    memory: Tensor
+    journal: Tensor
+
 
 @dataclass(frozen=True)
 class Batch:
-    """The rows of a step. A span's rows are consecutive; the rows of one span have rising positions."""
+    """The rows of a step. A span's rows are consecutive; the rows of one span have rising positions.
 
-    tokens: Tensor  # (rows,); -1 until `feed` has put the slot's last sampled token there
+    A window is a short span that verifies drafts: the last sampled token, then the drafts. All its rows are outputs.
+    """
+
+    tokens: Tensor  # (rows,); -1 until `feed` has put the slot's last sampled token, or a draft, there
     positions: Tensor  # (rows,)
     slots: Tensor  # (rows,); -1 marks padding, which must change no state
+    ranks: Tensor  # (rows,): 0 outside windows, 1 for a window's first row, and k + 1 for the k-th draft
     spans: Tensor  # (spans, 2): first row and count; padding has the count 0
     outputs: Tensor  # (outputs,): the rows whose logits are wanted; -1 marks padding
     page_table: Tensor  # (slots, pages of the longest sequence)
     short_spans: int  # the first spans are short, and hold the first `short_rows` rows: a hint for choosing kernels
     short_rows: int
     longest: int  # no span has more rows
+    windows: bool = False  # there may be some
 
 
 @dataclass(frozen=True)
@@ -153,6 +175,11 @@ class Sequences:
     settings: Tensor  # (slots, 6): temperature, top-p, min-p, then the repeat, presence and frequency penalties
     counts: Tensor  # (slots, vocab): twice a token's count in the reply, plus 1 if it is in the prompt
     bias: Tensor  # (slots, vocab)
+    kept: Tensor  # (slots,): how many tokens the last span gave, which is how many rows of a window count
+    proposals: Tensor  # (slots, WINDOW): drafts of the tokens to come, -1 for none, and last the length of their match
+    history: Tensor  # (slots, longest sequence + 1): all tokens, for `look_up`; without it, (slots, 0)
+    masked: Tensor  # (slots,): 1 if `masks` apply
+    masks: Tensor  # (slots, WINDOW, vocab / 32): a bit for each token that may follow each row of a window
 
 
 class Kernels(ABC):
@@ -180,7 +207,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def feed(self, batch: Batch, sequences: Sequences) -> None:
-        """Completes the rows whose token is -1 from their slots; turns those of ended sequences into padding."""
+        """Completes spans whose tokens are -1 from their slots. Ended sequences and missing drafts become padding."""
 
     @abstractmethod
     def embed(self, table: Weight, tokens: Tensor, scale: float) -> Tensor:
@@ -195,12 +222,27 @@ class Kernels(ABC):
         updates: tuple[Tensor, ...] = (),
         scale: float = 1.0,
         pick: Tensor | None = None,
+        centred: bool = False,
     ) -> Activations:
         """Adds `scale` times the updates to the residual in place, and returns the RMS norm of the sum.
 
         An update is (rows, width), or (rows, parts, width) with parts still to be added up.
         With `pick`, only those rows are returned, -1 giving any finite row, and the residual is left as it was.
+        If `centred`, the mean is taken out before the norm.
         """
+
+    @abstractmethod
+    def pair(
+        self, x: Tensor, hidden: Activations, before: Tensor, norms: Tensor, eps: float, batch: Batch
+    ) -> Activations:
+        """The RMS norm of each row of x, and beside it that of the previous row of `hidden`. `norms` is (2, width).
+
+        A span's first row takes its slot's row of `before`, which may have any stride.
+        """
+
+    @abstractmethod
+    def keep(self, hidden: Activations, target: Tensor, batch: Batch, sequences: Sequences) -> None:
+        """Copies each span's last row that counts to its slot's row of `target`, which may have any stride."""
 
     @abstractmethod
     def linear(self, x: Activations, weights: tuple[Weight, ...]) -> Tensor:
@@ -222,12 +264,19 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def recur(self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch) -> Activations:
+    def recur(
+        self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch, journal: Tensor | None = None
+    ) -> Activations:
         """Convolution, recurrence, gate and norm. Advances the state of each span's slot. Padding gives finite values.
 
         `history` is (slots, (CONVOLUTION_TAPS - 1) * channels) and `memory` (slots, heads * value_size * key_size),
-        with any stride between slots and the back end's own order inside one.
+        with any stride between slots and the back end's own order inside one. A window leaves both as they are, and
+        writes to `journal` instead: likewise (slots, rows of the longest window * layer.journal_row).
         """
+
+    @abstractmethod
+    def commit(self, layers: Sequence[Tentative], batch: Batch, sequences: Sequences) -> None:
+        """After `sample`, replays the rows of each window that count. The layers are alike, and evenly spaced."""
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -239,4 +288,18 @@ class Kernels(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, batch: Batch, sequences: Sequences) -> Tensor:
-        """Draws a token for each of `batch.outputs`, -1 for padding, and notes it in `sequences`."""
+        """Draws a token for each of `batch.outputs`, -1 for padding, and notes it in `sequences`.
+
+        A window's rows count up to the first that draws a stop token, or anything but the next draft. The rest give -1.
+        """
+
+    @abstractmethod
+    def propose(self, logits: Tensor, ids: Tensor, batch: Batch, sequences: Sequences) -> None:
+        """Draws the draft that follows each row, among `ids`, the tokens of the logits' columns. Masks do not apply.
+
+        It has the noise that `sample` will have, so the two agree as far as their logits do.
+        """
+
+    @abstractmethod
+    def look_up(self, batch: Batch, sequences: Sequences) -> None:
+        """Proposes, for each span, what followed the longest, then latest, earlier match of its last tokens."""

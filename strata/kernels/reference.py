@@ -1,7 +1,7 @@
 """Every operation in plain torch: slow, and the definition that the fast back ends are tested against."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import gguf
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from strata.kernels.interface import (
     CONVOLUTION_TAPS,
+    MATCHES,
     PAGE_TOKENS,
+    WINDOW,
     Activation,
     Activations,
     Batch,
@@ -21,6 +23,7 @@ from strata.kernels.interface import (
     Routing,
     Sequences,
     T,
+    Tentative,
     Weight,
 )
 from strata.weights.stored import StoredTensor
@@ -92,6 +95,27 @@ def cutoff(scores: Tensor, top_k: int, top_p: float, min_p: float) -> float:
     return max(float(kept[-1]), float(kept[0]) + math.log(min_p) if min_p else -math.inf)
 
 
+def choose(logits: Tensor, sequences: Sequences, slot: int, position: int, drafts: list[int]) -> int:
+    """The token at that position, after these drafts."""
+    temperature, top_p, min_p, repeat, presence, frequency = sequences.settings[slot].tolist()
+    counts = sequences.counts[slot] + 2 * torch.tensor(drafts, dtype=torch.long).bincount(minlength=len(logits))
+    scores = logits + sequences.bias[slot]
+    scores = torch.where(counts > 0, torch.where(scores > 0, scores / repeat, scores * repeat), scores)
+    scores = scores - presence * (counts > 1) - frequency * (counts // 2)
+    if temperature > 0:
+        scores = scores / temperature
+        scores[scores < cutoff(scores, int(sequences.top_k[slot]), top_p, min_p)] = -math.inf
+        scores += gumbel_noise(int(sequences.seeds[slot]), position, len(scores))
+    return int(scores.argmax())
+
+
+def live_spans(batch: Batch) -> Iterator[tuple[int, int, int]]:
+    """The first row, the count and the slot of all but padding."""
+    for first, count in batch.spans.tolist():
+        if count and batch.slots[first] >= 0:
+            yield first, count, int(batch.slots[first])
+
+
 class ReferenceKernels(Kernels):
     device = torch.device("cpu")
 
@@ -103,10 +127,13 @@ class ReferenceKernels(Kernels):
 
     def feed(self, batch: Batch, sequences: Sequences) -> None:
         for row in (batch.tokens < 0).nonzero():
-            slot = batch.slots[row]
-            batch.tokens[row], batch.positions[row] = sequences.tokens[slot], sequences.lengths[slot]
-            if sequences.ended[slot]:
+            slot, ahead = int(batch.slots[row]), max(0, int(batch.ranks[row]) - 1)
+            token = int(sequences.proposals[slot, ahead - 1] if ahead else sequences.tokens[slot])
+            batch.tokens[row], batch.positions[row] = max(0, token), sequences.lengths[slot] + ahead
+            if sequences.ended[slot] or token < 0:
                 batch.slots[row] = -1
+        for span, (first, count) in zip(batch.spans, batch.spans.tolist(), strict=True):
+            span[1] = (batch.slots[first : first + count] >= 0).sum()
 
     def embed(self, table: Weight, tokens: Tensor, scale: float) -> Tensor:
         return dequantise(table, tokens) * scale
@@ -119,11 +146,25 @@ class ReferenceKernels(Kernels):
         updates: tuple[Tensor, ...] = (),
         scale: float = 1.0,
         pick: Tensor | None = None,
+        centred: bool = False,
     ) -> Activations:
         x = residual if pick is None else residual.clone()
         for update in updates:
             x += scale * update.view(len(x), -1, len(weight)).sum(1)
-        return Activations(F.rms_norm(x if pick is None else x[pick], weight.shape, weight, eps))
+        norm = F.layer_norm if centred else F.rms_norm
+        return Activations(norm(x if pick is None else x[pick], weight.shape, weight, eps=eps))
+
+    def pair(
+        self, x: Tensor, hidden: Activations, before: Tensor, norms: Tensor, eps: float, batch: Batch
+    ) -> Activations:
+        previous = hidden.values.roll(1, 0)
+        for first, _, slot in live_spans(batch):
+            previous[first] = before[slot]
+        return Activations((F.rms_norm(torch.stack([x, previous], 1), x.shape[1:], eps=eps) * norms).flatten(1))
+
+    def keep(self, hidden: Activations, target: Tensor, batch: Batch, sequences: Sequences) -> None:
+        for first, count, slot in live_spans(batch):
+            target[slot] = hidden.values[first + (sequences.kept[slot] if batch.ranks[first] == 1 else count) - 1]
 
     def linear(self, x: Activations, weights: tuple[Weight, ...]) -> Tensor:
         return torch.cat([x.values @ dequantise(weight).T for weight in weights], 1)
@@ -150,17 +191,32 @@ class ReferenceKernels(Kernels):
             seen = torch.arange(int(batch.positions[row]) + 1)
             page, offset = batch.page_table[batch.slots[row], seen // PAGE_TOKENS], seen % PAGE_TOKENS
             cache[page[-1], offset[-1]] = torch.stack([k[row], v[row]]).half()
+            if not heads.queries:
+                continue
             keys, values = cache[page, offset].float().repeat_interleave(heads.queries // heads.keys, 2).unbind(1)
             shares = (torch.einsum("hd,thd->ht", q[row], keys) * heads.scale).softmax(1)
             out[row] = torch.einsum("ht,thd->hd", shares, values)
         return Activations((out * gates).flatten(1))
 
-    def recur(self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch) -> Activations:
+    def recur(
+        self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch, journal: Tensor | None = None
+    ) -> Activations:
         out = torch.zeros(len(x), layer.width)
-        for row, slot in enumerate(batch.slots.tolist()):
-            if slot >= 0:
-                out[row] = recur_one(x[row], layer, history[slot], memory[slot])
+        for first, count, slot in live_spans(batch):
+            state = history[slot], memory[slot]
+            if journal is not None and batch.ranks[first]:
+                state = history[slot].clone(), memory[slot].clone()
+                journal[slot].view(-1, layer.journal_row)[:count, : x.shape[1]] = x[first : first + count]
+            for row in range(first, first + count):
+                out[row] = recur_one(x[row], layer, *state)
         return Activations(out)
+
+    def commit(self, layers: Sequence[Tentative], batch: Batch, sequences: Sequences) -> None:
+        for slot in (slot for first, _, slot in live_spans(batch) if batch.ranks[first]):
+            for layer, history, memory, journal in layers:
+                size = layer.width + layer.channels + layer.heads * (1 + layer.delta_rule)
+                for x in journal[slot].view(-1, layer.journal_row)[: sequences.kept[slot], :size]:
+                    recur_one(x, layer, history[slot], memory[slot])
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
         logits = logits[:, : routing.experts]
@@ -181,22 +237,30 @@ class ReferenceKernels(Kernels):
         return out
 
     def sample(self, logits: Tensor, batch: Batch, sequences: Sequences) -> Tensor:
-        drawn = torch.full_like(batch.outputs, -1)
+        drawn, s = torch.full_like(batch.outputs, -1), sequences
         for index, row in enumerate(batch.outputs.tolist()):
             if row < 0 or (slot := int(batch.slots[row])) < 0:
                 continue
-            temperature, top_p, min_p, repeat, presence, frequency = sequences.settings[slot].tolist()
-            counts, position = sequences.counts[slot], int(batch.positions[row]) + 1
-            scores = logits[index] + sequences.bias[slot]
-            scores = torch.where(counts > 0, torch.where(scores > 0, scores / repeat, scores * repeat), scores)
-            scores = scores - presence * (counts > 1) - frequency * (counts // 2)
-            if temperature > 0:
-                scores = scores / temperature
-                scores[scores < cutoff(scores, int(sequences.top_k[slot]), top_p, min_p)] = -math.inf
-                scores += gumbel_noise(int(sequences.seeds[slot]), position, len(scores))
-            token = int(scores.argmax())
-            drawn[index] = sequences.tokens[slot] = token
-            sequences.lengths[slot] = position
-            sequences.ended[slot] = token in sequences.stop_tokens[slot]
-            counts[token] += 2
+            ahead, position = max(0, int(batch.ranks[row]) - 1), int(batch.positions[row]) + 1
+            if ahead and (drawn[index - 1] != batch.tokens[row] or s.ended[slot]):
+                continue
+            bits = (s.masks[slot, ahead, :, None] >> torch.arange(32) & 1).flatten()[: logits.shape[1]]
+            token = choose(logits[index].where((bits > 0) | (s.masked[slot] == 0), -math.inf), s, slot, position, [])
+            drawn[index] = s.tokens[slot] = s.history[slot, position : position + 1] = token
+            s.lengths[slot], s.kept[slot], s.ended[slot] = position, ahead + 1, token in s.stop_tokens[slot]
+            s.counts[slot, token] += 2
         return drawn
+
+    def propose(self, logits: Tensor, ids: Tensor, batch: Batch, sequences: Sequences) -> None:
+        for row, _, slot in live_spans(batch):
+            whole, ahead = torch.full_like(sequences.bias[slot], -math.inf), int(batch.ranks[row]) - 1
+            whole[ids], drafts = logits[row], sequences.proposals[slot]
+            drafts[ahead] = choose(whole, sequences, slot, int(batch.positions[row]) + 1, drafts[:ahead].tolist())
+
+    def look_up(self, batch: Batch, sequences: Sequences) -> None:
+        for _, _, slot in live_spans(batch):
+            text = sequences.history[slot, : sequences.lengths[slot] + 1].tolist()
+            found = [(n, end) for n in MATCHES for end in range(n, len(text)) if text[end - n : end] == text[-n:]]
+            length, end = max(found, default=(0, 0))
+            drafts = text[end:] if found else [-1]
+            sequences.proposals[slot] = torch.tensor([*(drafts * WINDOW)[: WINDOW - 1], length])

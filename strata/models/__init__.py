@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from strata.kernels.interface import Kernels
 from strata.models.layers.decoder import Decoder
+from strata.models.layers.mtp import Mtp
 from strata.models.llama import llama
-from strata.models.loader import Loader
-from strata.models.nemotron_h import nemotron_h
-from strata.models.qwen35 import qwen35
+from strata.models.loader import Count, Loader, Size
+from strata.models.nemotron_h import nemotron_h, nemotron_h_mtp
+from strata.models.qwen35 import qwen35, qwen35_mtp
 from strata.weights.stored import ModelFile
 
 FAMILIES: dict[str, Callable[[Loader], Decoder]] = {
@@ -18,10 +19,16 @@ FAMILIES: dict[str, Callable[[Loader], Decoder]] = {
     "qwen35": qwen35,
     "qwen35moe": qwen35,
 }
+MTP_BLOCKS: dict[str, Callable[[Loader, int, Decoder], Mtp]] = {
+    "nemotron_h": nemotron_h_mtp,
+    "nemotron_h_moe": nemotron_h_mtp,
+    "qwen35": qwen35_mtp,
+    "qwen35moe": qwen35_mtp,
+}
 
 
-def load_model(file: ModelFile, kernels: Kernels) -> Decoder:
-    load = Loader(file, kernels)
+def open_loader(file: ModelFile, kernels: Kernels, window: int = 1) -> Loader:
+    load = Loader(file, kernels, window)
     known = ", ".join(FAMILIES)
     load.require(load.architecture in FAMILIES, f"the architecture {load.architecture!r} is not among: {known}")
     for key in file.metadata:
@@ -30,6 +37,41 @@ def load_model(file: ModelFile, kernels: Kernels) -> Decoder:
         )
     for name in file.tensors:  # `finish` would find these too, but only after a long load
         load.require(not name.endswith(".scale"), f"weights with a separate scale ({name}) are not supported")
+    return load
+
+
+def load_model(file: ModelFile, kernels: Kernels, window: int = 1) -> Decoder:
+    load = open_loader(file, kernels, window)
     model = FAMILIES[load.architecture](load)
     load.finish()
     return model
+
+
+def has_mtp(load: Loader) -> bool:
+    """Early Puzzle files spread theirs over two blocks, which does not count."""
+    declared = load.architecture in MTP_BLOCKS and load.config.get("nextn_predict_layers", Size, 0) == 1
+    return declared and load.has(f"blk.{load.config.get('block_count', Count) - 1}.nextn.eh_proj.weight")
+
+
+def check_draft_file(draft: Loader, main: Loader) -> None:
+    draft.require(has_mtp(draft), "it has no MTP block, and no other kind of draft model is supported")
+
+    def traits(load: Loader) -> tuple[str, int, int]:
+        return load.architecture, load.trunk_layers(), load.config.get("embedding_length", Count)
+
+    problem = "its block is for a {} model of {} layers and width {}, not for a {} model of {} layers and width {}"
+    draft.require(traits(draft) == traits(main), problem.format(*traits(draft), *traits(main)))
+    if draft.has(table := "token_embd.weight"):
+        draft.stored(table, *main.stored(table, None, None).shape)
+
+
+def load_mtp(load: Loader, trunk: Decoder) -> Mtp:
+    """Its experts join the trunk's."""
+    index = load.config.get("block_count", Count) - 1
+    load.unused = {name: None for name in load.tensors if name.startswith(f"blk.{index}.")}
+    mtp = MTP_BLOCKS[load.architecture](load, index, trunk)
+    load.finish()
+    for layer in load.experts:
+        layer.drafts = True
+        trunk.experts.append(layer)
+    return mtp

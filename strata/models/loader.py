@@ -21,8 +21,9 @@ Positive = Annotated[float, Meta(gt=0)]
 
 
 class Loader:
-    def __init__(self, file: ModelFile, kernels: Kernels) -> None:
-        self.file, self.kernels = file, kernels
+    def __init__(self, file: ModelFile, kernels: Kernels, window: int = 1) -> None:
+        """`window` is the most rows that verifying takes."""
+        self.file, self.kernels, self.window = file, kernels, window
         self.architecture = Metadata(file.metadata).get("general.architecture", str)
         self.config = Metadata(file.metadata, self.architecture, file.path.name)
         self.tensors, self.unused = dict(file.tensors), dict.fromkeys(file.tensors)
@@ -65,7 +66,7 @@ class Loader:
         return value if isinstance(value, int) else value[index]
 
     def trunk_layers(self) -> int:
-        """The blocks after these are for drafting, and are left in the file, if it has them at all."""
+        """The blocks after these are for drafting, and need not be read, if the file has them at all."""
         blocks, drafting = self.config.get("block_count", Count), self.config.get("nextn_predict_layers", Size, 0)
         self.require(drafting < blocks, f"all {blocks} blocks are declared to be for drafting")
         for name in list(self.unused):

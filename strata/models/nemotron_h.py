@@ -7,6 +7,7 @@ from strata.models.layers.attention import Attention
 from strata.models.layers.decoder import Decoder, Layer
 from strata.models.layers.mlp import Mlp
 from strata.models.layers.moe import Router, load_experts
+from strata.models.layers.mtp import Mtp
 from strata.models.layers.recurrent import Recurrent, load_taps
 from strata.models.loader import Count, Loader, Positive, Size
 
@@ -66,6 +67,20 @@ class Moe(Layer):
         return routed, *shared
 
 
+def feed_forward(load: Loader, index: int, width: int) -> Layer:
+    prefix = f"blk.{index}."
+    if load.has(f"{prefix}ffn_gate_inp.weight"):
+        return Moe(load, prefix, width, load.per_layer("expert_used_count", index))
+    return Mlp(load, prefix, width, Activation.RELU2)
+
+
+def attention(load: Loader, index: int, width: int) -> Attention:
+    queries, keys = (load.per_layer(f"attention.{key}", index) for key in ("head_count", "head_count_kv"))
+    size = load.config.get("attention.key_length", Count)
+    load.require(queries > 0 and keys > 0, f"block {index} has no attention heads")
+    return Attention(load, f"blk.{index}.", width, Heads(queries, keys, size, size**-0.5, frequencies=None))
+
+
 def nemotron_h(load: Loader) -> Decoder:
     config, layers = load.config, []
     width = config.get("embedding_length", Count)
@@ -74,14 +89,17 @@ def nemotron_h(load: Loader) -> Decoder:
     for index in range(load.trunk_layers()):
         prefix = f"blk.{index}."
         layer: Layer
-        if load.per_layer("feed_forward_length", index) and load.has(f"{prefix}ffn_gate_inp.weight"):
-            layer = Moe(load, prefix, width, load.per_layer("expert_used_count", index))
-        elif load.per_layer("feed_forward_length", index):
-            layer = Mlp(load, prefix, width, Activation.RELU2)
-        elif keys := load.per_layer("attention.head_count_kv", index):
-            queries, size = load.per_layer("attention.head_count", index), config.get("attention.key_length", Count)
-            layer = Attention(load, prefix, width, Heads(queries, keys, size, size**-0.5, frequencies=None))
+        if load.per_layer("feed_forward_length", index):
+            layer = feed_forward(load, index, width)
+        elif load.per_layer("attention.head_count_kv", index):
+            layer = attention(load, index, width)
         else:
             layer = mamba(load, prefix, width, eps)
         layers.append((f"{prefix}attn_norm.weight", layer))
     return Decoder(load, layers, eps)
+
+
+def nemotron_h_mtp(load: Loader, index: int, trunk: Decoder) -> Mtp:
+    """The last norm is centred in llama.cpp and not in vLLM. The choice moves only the acceptance rate."""
+    layers = attention(load, index, trunk.width), feed_forward(load, index, trunk.width)
+    return Mtp(load, f"blk.{index}.", trunk, *layers, centred=True)

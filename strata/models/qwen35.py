@@ -8,6 +8,7 @@ from strata.models.layers.attention import Attention, rope_frequencies
 from strata.models.layers.decoder import Decoder, Layer
 from strata.models.layers.mlp import Mlp
 from strata.models.layers.moe import Router, load_experts
+from strata.models.layers.mtp import Mtp
 from strata.models.layers.recurrent import Recurrent, load_taps
 from strata.models.loader import Count, Loader, Positive
 
@@ -37,7 +38,7 @@ def delta_net(load: Loader, prefix: str, width: int, eps: float) -> Layer:
     return Recurrent(load, prefix, width, recurrence, {gate: inner, qkv: channels, alpha: heads, beta: heads})
 
 
-def attention(load: Loader, prefix: str, width: int, eps: float) -> Layer:
+def attention(load: Loader, prefix: str, width: int, eps: float) -> Attention:
     """M-RoPE deals its pairs out to three axes. Text has the same position on each, so every pair turns by that."""
     queries, keys, size = (
         load.config.get(f"attention.{key}", Count) for key in ("head_count", "head_count_kv", "key_length")
@@ -63,6 +64,11 @@ class Moe(Layer):
         return finish(), *shared
 
 
+def feed_forward(load: Loader, prefix: str, width: int) -> Layer:
+    routed = load.has(f"{prefix}ffn_gate_inp.weight")
+    return Moe(load, prefix, width) if routed else Mlp(load, prefix, width, Activation.SWIGLU)
+
+
 def qwen35(load: Loader) -> Decoder:
     width, eps = (
         load.config.get("embedding_length", Count),
@@ -73,7 +79,11 @@ def qwen35(load: Loader) -> Decoder:
         prefix = f"blk.{index}."
         # This tensor tells a layer's kind under either way of declaring it; `attn_qkv` does not.
         mixer = (delta_net if load.has(f"{prefix}ssm_a") else attention)(load, prefix, width, eps)
-        routed = load.has(f"{prefix}ffn_gate_inp.weight")
-        feed_forward = Moe(load, prefix, width) if routed else Mlp(load, prefix, width, Activation.SWIGLU)
-        layers += [(f"{prefix}attn_norm.weight", mixer), (f"{prefix}post_attention_norm.weight", feed_forward)]
+        layers.append((f"{prefix}attn_norm.weight", mixer))
+        layers.append((f"{prefix}post_attention_norm.weight", feed_forward(load, prefix, width)))
     return Decoder(load, layers, eps)
+
+
+def qwen35_mtp(load: Loader, index: int, trunk: Decoder) -> Mtp:
+    prefix, width = f"blk.{index}.", trunk.width
+    return Mtp(load, prefix, trunk, attention(load, prefix, width, trunk.eps), feed_forward(load, prefix, width))

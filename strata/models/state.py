@@ -1,4 +1,4 @@
-"""The two kinds of state that a layer can declare. The runner gives each its tensor."""
+"""The two kinds of state that a layer can declare, and scratch. The runner gives each its tensor."""
 
 from dataclasses import dataclass, field
 
@@ -24,3 +24,7 @@ class Paged(State):
 
 class PerSequence(State):
     """Of fixed size and overwritten, and so reusable only from a checkpoint. Starts as zeros."""
+
+
+class Scratch(State):
+    """Each slot's own, but of no use once a step is over, so checkpoints leave it out."""

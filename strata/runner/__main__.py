@@ -48,7 +48,7 @@ def serve(link: socket.socket, runner: Runner) -> None:
         if launched and launched[0][0].arrived():
             outputs, began = launched.popleft()
             began, last_finish = max(began, last_finish), time.perf_counter()
-            link.sendall(frame(Result(outputs.tokens(), last_finish - began)))
+            link.sendall(frame(Result(outputs.outcomes(), last_finish - began, runner.expert_hit_rate)))
             poll = min(max((last_finish - began) / 10, POLL_SECONDS[0]), POLL_SECONDS[1])
         elif select.select([link], [], [], poll if launched else IDLE_SECONDS)[0]:
             step, began = receive(link, Step), time.perf_counter()

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from strata.kernels.interface import PAGE_TOKENS, Batch
+from strata.kernels.interface import PAGE_TOKENS, WINDOW, Batch
 from strata.messages import Span
-
-SHORT_SPAN = 8
 
 
 class Shape(NamedTuple):
@@ -22,24 +20,29 @@ class Shape(NamedTuple):
     short_spans: int
     short_rows: int
     longest: int
+    windows: bool = False
 
     @classmethod
     def exact(cls, spans: list[Span]) -> "Shape":
-        counts = [span.count for span in spans]
-        short = list(takewhile(lambda count: count <= SHORT_SPAN, counts))
-        return cls(sum(counts), len(spans), sum(span.sample for span in spans), len(short), sum(short), max(counts))
+        counts, drafts = [span.count for span in spans], sum(span.drafts for span in spans)
+        short, outputs = list(takewhile(lambda count: count <= WINDOW, counts)), sum(span.sample for span in spans)
+        return cls(sum(counts), len(spans), outputs + drafts, len(short), sum(short), max(counts), drafts > 0)
 
     @classmethod
-    def padded(cls, rows: int, slots: int) -> "Shape":
-        """Holds any step of up to that many rows."""
+    def padded(cls, rows: int, slots: int, windows: bool = False) -> "Shape":
+        """Holds any step of up to that many rows and spans."""
         spans = min(rows, power_of_two(slots))
-        return cls(rows, spans, spans, spans, rows, rows)
+        return cls(rows, spans, rows if windows else spans, spans, rows, rows, windows)
 
     def sections(self) -> list[slice]:
-        """Of tokens, positions, slots, spans and outputs in one buffer, each aligned to 16 bytes."""
-        sizes = [self.rows, self.rows, self.rows, 2 * self.spans, self.outputs]
+        """Of tokens, positions, slots, ranks, spans and outputs in one buffer, each aligned to 16 bytes."""
+        sizes = [self.rows, self.rows, self.rows, self.rows, 2 * self.spans, self.outputs]
         starts = accumulate((size + -size % 4 for size in sizes), initial=0)
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+
+    @property
+    def size(self) -> int:
+        return self.sections()[-1].stop + -self.outputs % 4
 
 
 def power_of_two(count: int) -> int:
@@ -53,33 +56,40 @@ def send(target: Tensor, values: np.ndarray | list[int] | list[float]) -> None:
     target.copy_(staged, non_blocking=True)
 
 
+def lay_out(spans: list[Span], shape: Shape, rank: int = 0) -> np.ndarray:
+    """`rank` is for the rows outside windows."""
+    tokens, positions, slots, ranks, bounds, outputs = [], [], [], [], [], []  # type: ignore[var-annotated]
+    for span in spans:
+        bounds += (len(tokens), span.count)
+        tokens += span.tokens or [-1] * span.count
+        positions += range(span.start, span.start + span.count)
+        slots += [span.slot] * span.count
+        ranks += range(1, span.count + 1) if span.drafts else [rank] * span.count
+        if span.sample:
+            outputs += range(len(tokens) - 1 - span.drafts, len(tokens))
+    sections, values = shape.sections(), np.zeros(shape.size, np.int32)
+    values[sections[2]] = values[sections[5]] = -1
+    for section, numbers in zip(sections, (tokens, positions, slots, ranks, bounds, outputs), strict=True):
+        values[section.start : section.start + len(numbers)] = numbers
+    return values
+
+
 class Inputs:
     def __init__(self, slots: int, max_rows: int, longest_sequence: int, device: torch.device) -> None:
-        self.buffer = torch.zeros(Shape.padded(max_rows, slots).sections()[-1].stop, dtype=torch.int32, device=device)
+        self.buffer = torch.zeros(Shape.padded(max_rows, slots, True).size, dtype=torch.int32, device=device)
         self.page_table = torch.zeros(slots, -(-longest_sequence // PAGE_TOKENS), dtype=torch.int32, device=device)
         self.page_counts = [0] * slots
 
-    def batch(self, shape: Shape) -> Batch:
-        tokens, positions, slots, spans, outputs = (self.buffer[section] for section in shape.sections())
-        hints = shape.short_spans, shape.short_rows, shape.longest
-        return Batch(tokens, positions, slots, spans.view(-1, 2), outputs, self.page_table, *hints)
+    def batch(self, shape: Shape, buffer: Tensor | None = None) -> Batch:
+        *rows, spans, outputs = ((self.buffer if buffer is None else buffer)[section] for section in shape.sections())
+        hints = shape.short_spans, shape.short_rows, shape.longest, shape.windows
+        return Batch(*rows, spans.view(-1, 2), outputs, self.page_table, *hints)  # type: ignore[call-arg, arg-type]
 
     def write(self, spans: list[Span], shape: Shape) -> None:
-        tokens, positions, slots, bounds, outputs = [], [], [], [], []  # type: ignore[var-annotated]
         for span in spans:
-            bounds += (len(tokens), span.count)
-            tokens += span.tokens or (-1,)
-            positions += range(span.start, span.start + span.count)
-            slots += [span.slot] * span.count
-            if span.sample:
-                outputs.append(len(tokens) - 1)
             if span.new_pages:
                 held = self.page_counts[span.slot]
                 self.page_counts[span.slot] += len(span.new_pages)
                 send(self.page_table[span.slot, held : self.page_counts[span.slot]], span.new_pages)
-        sections = shape.sections()
-        values = np.zeros(sections[-1].stop, np.int32)
-        values[sections[2]] = values[sections[4]] = -1
-        for section, numbers in zip(sections, (tokens, positions, slots, bounds, outputs), strict=True):
-            values[section.start : section.start + len(numbers)] = numbers
+        values = lay_out(spans, shape)
         send(self.buffer[: len(values)], values)

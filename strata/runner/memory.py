@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from strata.experts.arena import pin
 from strata.messages import Copy, Move
-from strata.models.state import Paged, PerSequence, State
+from strata.models.state import Paged, PerSequence, Scratch, State
 from strata.runner.plan import Plan
 
 
@@ -23,9 +24,9 @@ def of_kind(states: list[State], kind: type[State]) -> list[State]:
     return [state for state in states if isinstance(state, kind)]
 
 
-def state_bytes(states: list[State]) -> tuple[int, int]:
-    """Of a page, and of a slot."""
-    return offsets(of_kind(states, Paged))[-1], offsets(of_kind(states, PerSequence))[-1]
+def state_bytes(states: list[State]) -> list[int]:
+    """Of a page, of a slot, and of a slot's scratch."""
+    return [offsets(of_kind(states, kind))[-1] for kind in (Paged, PerSequence, Scratch)]
 
 
 def zeros(rows: int, size: int, device: torch.device) -> Tensor:
@@ -39,14 +40,15 @@ class StateMemory:
     """A page holds the paged state of all layers in one piece, and a slot the rest, so each move is a single copy."""
 
     def __init__(self, states: list[State], plan: Plan, slots: int, device: torch.device) -> None:
-        (page_bytes, slot_bytes), on_gpu = state_bytes(states), device.type == "cuda"
+        (page_bytes, slot_bytes, _), on_gpu = state_bytes(states), device.type == "cuda"
         pages = self.bind(of_kind(states, Paged), plan.pages, device)
         self.slots = self.bind(of_kind(states, PerSequence), slots, device)
+        self.bind(of_kind(states, Scratch), slots, device)
         spare = zeros(plan.spare_pages, page_bytes, torch.device("cpu"))
         checkpoints = zeros(plan.checkpoints, slot_bytes, torch.device("cpu"))
-        self.pinned = [pool for pool in (spare, checkpoints) if on_gpu and pool.numel()]
-        for pool in self.pinned:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(pool.zero_().data_ptr(), pool.numel(), 0))
+        for pool in (spare, checkpoints):
+            if on_gpu and pool.numel():
+                pin(pool.zero_().numpy(), pool)
         self.routes = {
             Move.COPY_PAGE: (pages, pages),
             Move.SPILL_PAGE: (pages, spare),
@@ -54,10 +56,6 @@ class StateMemory:
             Move.SAVE_STATE: (self.slots, checkpoints),
             Move.RESTORE_STATE: (checkpoints, self.slots),
         }
-
-    def __del__(self) -> None:
-        for pool in getattr(self, "pinned", ()):
-            torch.cuda.cudart().cudaHostUnregister(pool.data_ptr())
 
     @staticmethod
     def bind(states: Sequence[State], count: int, device: torch.device) -> Tensor:

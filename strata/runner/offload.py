@@ -125,6 +125,10 @@ class Offload:
             ", placement frozen" * hybrid.frozen,
         )  # fmt: skip
 
+    def hit_rate(self) -> float | None:
+        totals = self.placement.statistics()
+        return totals.hits / totals.routes if totals.routes else None
+
     def save(self, closing: bool) -> None:
         """Saves the profile and logs the hit rate, if there is anything new."""
         totals = self.placement.statistics()

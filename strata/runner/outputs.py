@@ -5,38 +5,57 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from strata.messages import MAX_TOP_LOGPROBS, Token
+from strata.messages import MAX_DRAFTS, MAX_TOP_LOGPROBS, Outcome, Span, Token
+
+
+def fetch(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 class Outputs:
-    def __init__(self, logits: Tensor, drawn: Tensor, wanted: list[int | None], on_arrival: Callable[[], None]) -> None:
-        """`wanted` has each output's `Sampling.logprobs`."""
-        self.logits = logits  # valid until the next step runs
-        self.wanted, self.on_arrival = wanted, on_arrival
+    def __init__(self, logits: Tensor, drawn: Tensor, spans: list[Span], logprobs: list[int | None]) -> None:
+        """`logprobs` has each slot's `Sampling.logprobs`."""
+        self.spans = [(span, logprobs[span.slot]) for span in spans if span.sample]
         tensors = [drawn]
-        if any(count is not None for count in wanted):
-            logprobs = logits.log_softmax(1)
-            tensors += [logprobs.gather(1, drawn.clamp(min=0).long()[:, None])[:, 0]]
-            tensors += logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
-        self.tensors = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-        self.event = torch.cuda.current_stream(drawn.device).record_event() if drawn.is_cuda else None
+        if any(count is not None for _, count in self.spans):
+            tensors += log_probabilities(logits, drawn)
+        self.tensors = [fetch(tensor) for tensor in tensors]
+
+    def close(self, proposals: Tensor, looked_up: bool, on_arrival: Callable[[list[Outcome]], None]) -> "Outputs":
+        """Once the drafts are queued too."""
+        wanted = looked_up or any(span.ahead for span, _ in self.spans)
+        self.proposals, self.looked_up, self.on_arrival = fetch(proposals) if wanted else None, looked_up, on_arrival
+        self.event = torch.cuda.current_stream(proposals.device).record_event() if proposals.is_cuda else None
+        return self
 
     def arrived(self) -> bool:
         return self.event is None or self.event.query()
 
-    def tokens(self) -> list[Token | None]:
+    def outcomes(self) -> list[Outcome]:
         """Waits for them. Call it once."""
         if self.event is not None:
             self.event.synchronize()
-        self.on_arrival()
         drawn, *logprobs = (tensor.tolist() for tensor in self.tensors)
-        tokens: list[Token | None] = []
-        for index, count in enumerate(self.wanted):
-            if drawn[index] < 0:
-                tokens.append(None)
-            elif count is None:
-                tokens.append(Token(drawn[index]))
-            else:
-                own, values, ids = (rows[index] for rows in logprobs)
-                tokens.append(Token(drawn[index], own, list(zip(ids, values, strict=True))[:count]))
-        return tokens
+
+        def token(row: int, count: int | None) -> Token:
+            if count is None:
+                return Token(drawn[row])
+            own, values, ids = (rows[row] for rows in logprobs)
+            return Token(drawn[row], own, list(zip(ids, values, strict=True))[:count])
+
+        outcomes, end = [], 0
+        for span, count in self.spans:
+            rows = range(end, end := end + 1 + span.drafts)
+            outcomes.append(outcome := Outcome([token(row, count) for row in rows if drawn[row] >= 0]))
+            if self.proposals is not None:
+                *drafts, outcome.match = self.proposals[span.slot].tolist()
+                outcome.drafts = drafts[: MAX_DRAFTS * (outcome.match > 0) if self.looked_up else span.ahead]
+        self.on_arrival(outcomes)
+        return outcomes
+
+
+def log_probabilities(logits: Tensor, drawn: Tensor) -> list[Tensor]:
+    """Of the drawn tokens, then of the likeliest, then those tokens' ids."""
+    logprobs = logits.log_softmax(1)
+    own = logprobs.gather(1, drawn.clamp(min=0).long()[:, None])[:, 0]
+    return [own, *logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))]

@@ -19,6 +19,7 @@ class Needs:
     slot: int
     experts: int
     trained_context: int
+    scratch: int = 0  # for each slot
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Plan:
     expert_share: float | None = None  # that has GPU slots; None if all experts are simply on the device
 
 
+def most_tokens(options: RunnerOptions, trained_context: int) -> int:
+    """That a plan may give to one sequence."""
+    return trained_context if options.context == 0 else min(trained_context, options.context or AMPLE_TOKENS)
+
+
 def make_plan(options: RunnerOptions, needs: Needs, vram: Vram | None) -> Plan:
     tokens = needs.trained_context if options.context == 0 else options.context
     pages, ram = -(-(tokens or MODEST_TOKENS) // PAGE_TOKENS), options.cache_ram << 20
@@ -46,7 +52,7 @@ def make_plan(options: RunnerOptions, needs: Needs, vram: Vram | None) -> Plan:
     if vram is None:
         return Plan(pages, ram // needs.slot if needs.slot else 0, 0, share)
 
-    page, states = max(1, needs.page), options.slots * needs.slot
+    page, states = max(1, needs.page), options.slots * (needs.slot + needs.scratch)
     room = vram.budget - vram.runtime - vram.dense - vram.buffers - states
     wanted = int(needs.experts * (1 if share is None else share))
     if not tokens and wanted + pages * page <= room:
@@ -71,14 +77,18 @@ def make_plan(options: RunnerOptions, needs: Needs, vram: Vram | None) -> Plan:
     return Plan(pages, checkpoints, (ram - checkpoints * needs.slot) // page, share)
 
 
-def describe(plan: Plan, options: RunnerOptions, needs: Needs, vram: Vram | None) -> str:
+def on_device(plan: Plan, options: RunnerOptions, needs: Needs, vram: Vram | None) -> dict[str, int]:
     share = 1.0 if plan.expert_share is None else plan.expert_share
     device = {"runtime": vram.runtime, "dense weights": vram.dense, "buffers": vram.buffers} if vram else {}
-    device |= {
+    return device | {
         f"KV, {plan.pages * PAGE_TOKENS} tokens": plan.pages * needs.page,
-        f"state, {options.slots} sequences": options.slots * needs.slot,
+        f"state, {options.slots} sequences": options.slots * (needs.slot + needs.scratch),
         f"experts, {share:.0%}": int(share * needs.experts),
     }
+
+
+def describe(plan: Plan, options: RunnerOptions, needs: Needs, vram: Vram | None) -> str:
+    device = on_device(plan, options, needs, vram)
     host = {
         "experts": 0 if plan.expert_share is None else needs.experts,
         f"checkpoints, {plan.checkpoints}": plan.checkpoints * needs.slot,

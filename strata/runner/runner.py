@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -17,13 +17,15 @@ from strata.experts.arena import Arena
 from strata.experts.slots import find_pools, total_bytes
 from strata.kernels.cpu.memory import drop_pages
 from strata.kernels.interface import PAGE_TOKENS, Kernels
-from strata.messages import Admission, Ready, RunnerOptions, Sampling, Span, Step
-from strata.models import load_model
+from strata.messages import MAX_DRAFTS, Admission, Outcome, Ready, RunnerOptions, Sampling, Span, Step
+from strata.models import load_model, load_mtp
 from strata.runner import sequences
-from strata.runner.inputs import Inputs, Shape, power_of_two
+from strata.runner.drafter import Drafter, find_mtp
+from strata.runner.inputs import Inputs, Shape
 from strata.runner.memory import StateMemory, state_bytes
-from strata.runner.outputs import Outputs
-from strata.runner.plan import Needs, Plan, describe, make_plan
+from strata.runner.outputs import Outputs, log_probabilities
+from strata.runner.plan import Needs, Plan, describe, make_plan, most_tokens, on_device
+from strata.runner.shapes import Shapes
 from strata.runner.vram import Meter
 from strata.weights.reader import open_model
 from strata.weights.stored import ModelFile
@@ -34,8 +36,7 @@ if TYPE_CHECKING:  # these need Triton, which torch's CPU build lacks
 
 log = logging.getLogger(__name__)
 
-GPU_ROWS, CPU_ROWS = 4096, 512  # of one step
-GPU_RECORDED_ROWS, CPU_RECORDED_ROWS = 64, 16
+SAMPLER_COPIES = 3  # of the logits
 SPARE_RAM = 2 << 30  # that a copy of the experts must leave, beside the cache's
 
 
@@ -46,16 +47,30 @@ class Runner:
         if kernels.reads_file_layout:  # the CPU has no slots
             options = replace(options, expert_share=None)
         meter = Meter(file, options.vram, device) if self.on_gpu else None
-        self.model = model = load_model(file, kernels)
-        max_rows = max(GPU_ROWS if self.on_gpu else CPU_ROWS, power_of_two(self.slots))
-        self.sequences = sequences.allocate(self.slots, model.vocab, device)
-        self.inputs = Inputs(self.slots, max_rows, model.trained_context, device)
+        # Frozen placement follows from the plan, which therefore has room for any drafts, whatever the flags say.
+        sizes = replace(options, mtp=MAX_DRAFTS, lookup=False) if options.deterministic else options
+        self.shapes, block = Shapes(sizes, kernels), find_mtp(sizes, file, kernels)
+        if options.deterministic and not kernels.reads_file_layout:  # the only products that round alike in any batch
+            cast("GpuKernels", kernels).matvec_rows = self.shapes.recorded_rows
+        self.model = model = load_model(file, kernels, 1 + self.shapes.drafts)
+        self.mtp = load_mtp(block, model) if block else None
+        self.states = model.states + (self.mtp.states if self.mtp else [])
+        self.looks_up = options.mtp != 0 and (options.lookup or not self.mtp)
+        history = 1 + most_tokens(options, model.trained_context) if self.looks_up or options.deterministic else 0
+        self.sequences = sequences.allocate(self.slots, model.vocab, history, device)
+        self.inputs = Inputs(self.slots, self.shapes.max_rows, model.trained_context, device)
+        self.drafter = Drafter(self.mtp, self.inputs, self.sequences) if self.mtp else None
         self.logprobs: list[int | None] = [None] * self.slots
         self.recordings: dict[Shape, Callable[[], tuple[Tensor, Tensor]]] = {}
         self.offload: Offload | None = None
 
-        vram, max_rows = meter.measure(self.working_bytes, max_rows) if meter else (None, max_rows)
-        needs = Needs(*state_bytes(model.states), total_bytes(find_pools(model.experts)), model.trained_context)
+        vram, max_rows = None, self.shapes.max_rows
+        if meter:
+            vram, max_rows = meter.measure(self.working_bytes, max_rows)
+        if options.mtp == 0 or options.lookup:
+            self.mtp = self.drafter = None
+        (page, slot, scratch), experts = state_bytes(self.states), total_bytes(find_pools(model.experts))
+        needs = Needs(page, slot, experts, model.trained_context, scratch)
         plan = make_plan(options, needs, vram)
         log.info("%s", describe(plan, options, needs, vram))
         self.ready = Ready(
@@ -66,28 +81,34 @@ class Runner:
             slots=self.slots,
             page_tokens=PAGE_TOKENS,
             pages=plan.pages,
-            max_rows=max(max_rows, power_of_two(self.slots)),
+            max_rows=max(max_rows, self.shapes.window_rows),
             recurrent=needs.slot > 0,
             checkpoints=plan.checkpoints,
             spare_pages=plan.spare_pages,
+            prompts_alone=options.deterministic,
+            drafts=MAX_DRAFTS if options.mtp is None else options.mtp,
+            always_draft=options.mtp is not None,
+            window_rows=Shapes(options, kernels).window_rows,
+            mtp=self.mtp is not None,
+            vram_bytes=sum(on_device(plan, options, needs, vram).values()) if vram else 0,
         )
         if not options.plan_only:
             self.place_experts(options, file, plan)
-            self.memory = StateMemory(model.states, plan, self.slots, device)
+            self.memory = StateMemory(self.states, plan, self.slots, device)
             for tensor in file.tensors.values():
                 drop_pages(tensor.data)
 
     def working_bytes(self, rows: int) -> int:
-        """Of the largest step, tried on stand-ins for the state and the experts."""
+        """Of the largest step, tried on stand-ins for the state and the experts, and of sampling in recordings."""
         device = self.kernels.device
-        StateMemory(self.model.states, Plan(pages=1), 1, device)
+        StateMemory(self.states, Plan(pages=1), 1, device)
         for pool in find_pools(self.model.experts):
             for layer in (self.model.experts[index] for index in pool.layers):
                 byte = torch.empty(1, dtype=torch.uint8, device=device)
                 layer.settle(self.kernels, [byte.expand(layer.count, *shape) for shape in pool.shapes])
-        spans = power_of_two(self.slots)
-        shape = Shape(rows, spans, spans, spans - 1, min(rows, 8 * spans) - 1, rows)
-        return cast("GpuKernels", self.kernels).working_bytes(partial(self.forward, shape))
+        step = partial(self.forward, self.shapes.largest(rows))
+        sampling = SAMPLER_COPIES * 4 * self.model.vocab * self.shapes.window_rows
+        return cast("GpuKernels", self.kernels).working_bytes(step) + sampling
 
     def place_experts(self, options: RunnerOptions, file: ModelFile, plan: Plan) -> None:
         layers, stored = self.model.experts, [tensor for layer in self.model.experts for tensor in layer.stored]
@@ -111,51 +132,74 @@ class Runner:
         """Compiles, loads and records all that a step can need, on padding rows, so that no request waits for it."""
         if not self.on_gpu:
             return
-        sizes = [1 << bits for bits in reversed(range(self.ready.max_rows.bit_length()))]
-        choices = [self.choose_shape(Shape(rows, 2, 1, 1, 1, rows - 1)) for rows in sizes]
+        ready, drafter = self.ready, self.drafter
+        choices = self.shapes.every(ready.max_rows, ready.drafts > 0)
 
         def all_shapes() -> None:
             for shape, _ in choices:
                 self.forward(shape)
+            if drafter:
+                for rows in drafter.sizes:
+                    drafter.forward(rows, min(2, ready.drafts))
 
         self.kernels.compile(partial(self.offload.in_every_mode, all_shapes) if self.offload else all_shapes)
         if self.offload:
-            self.offload.tune(self.time_step, self.recordings.clear, min(self.ready.max_rows, self.ready.context))
-        for shape, recorded in [*choices, choices[0]]:  # the largest again, as recording empties torch's cache
-            self.run([], shape, recorded, [1]).tokens()
+            self.offload.tune(self.time_step, self.recordings.clear, min(ready.max_rows, ready.context))
+        for shape, recorded in choices:
+            self.rehearse(shape, recorded)
+        if drafter:
+            for rows, depth in product(drafter.sizes, range(1, ready.drafts + 1)):
+                self.rehearse(*self.shapes.choose(Shape.padded(1, 1)), partial(drafter.run, [], rows, depth))
+        self.rehearse(*choices[0])  # the largest again, as recording empties torch's cache
         if self.offload:
             self.offload.hybrid.fill(self.offload.counts)
+
+    def rehearse(self, shape: Shape, recorded: bool, then: Callable[[], None] = lambda: None) -> None:
+        logits, drawn = self.run([], shape, recorded)
+        outputs, _ = Outputs(logits, drawn, [], []), log_probabilities(logits, drawn)
+        then()
+        self.close([], outputs).outcomes()
 
     def time_step(self, rows: int, seed: int) -> float:
         """On random tokens, in a slot and pages that no sequence has yet."""
         tokens = random.Random(seed).choices(range(self.ready.vocab), k=rows)
         span = Span(0, 0, rows, tokens, True, list(range(-(-rows // PAGE_TOKENS))))
         began = time.perf_counter()
-        self.launch(Step([Admission(0, Sampling(), [], [], [])], [], [span])).tokens()
+        self.launch(Step([Admission(0, Sampling(), [], [], [])], [], [span])).outcomes()
         return time.perf_counter() - began
 
-    def choose_shape(self, exact: Shape) -> tuple[Shape, bool]:
-        """The shape to run, and whether as a recording. Padding is nearly free on a GPU, but not on the CPU."""
-        if not self.on_gpu:
-            return exact, self.kernels.reads_file_layout and exact.rows == exact.outputs <= CPU_RECORDED_ROWS
-        if exact.rows <= max(GPU_RECORDED_ROWS, power_of_two(self.slots)):
-            return Shape.padded(power_of_two(exact.rows), self.slots), True
-        return exact._replace(outputs=power_of_two(max(1, exact.outputs))), False
-
     def forward(self, shape: Shape) -> tuple[Tensor, Tensor]:
-        batch = self.inputs.batch(shape)
-        self.kernels.feed(batch, self.sequences)
-        logits = self.model(batch)
-        return logits, self.kernels.sample(logits, batch, self.sequences)
+        batch, kernels = self.inputs.batch(shape), self.kernels
+        kernels.feed(batch, self.sequences)
+        logits, hidden = self.model(batch)
+        drawn = kernels.sample(logits, batch, self.sequences)
+        if batch.windows:
+            self.model.commit(batch, self.sequences)
+        if self.mtp:
+            self.mtp.follow(hidden(), batch, self.sequences)
+        elif self.looks_up:
+            kernels.look_up(batch, self.sequences)
+        return logits, drawn
 
-    def run(self, spans: list[Span], shape: Shape, recorded: bool, logprobs: list[int | None]) -> Outputs:
+    def run(self, spans: list[Span], shape: Shape, recorded: bool) -> tuple[Tensor, Tensor]:
+        """Logits and tokens, valid until any recording runs."""
         self.inputs.write(spans, shape)
         if recorded and shape not in self.recordings:
             self.recordings[shape] = self.kernels.record(partial(self.forward, shape))
         if self.offload:
             self.offload.hybrid.begin_step()
-        logits, drawn = self.recordings[shape]() if recorded else self.forward(shape)
-        return Outputs(logits, drawn, logprobs, self.offload.hybrid.end_step if self.offload else lambda: None)
+        return self.recordings[shape]() if recorded else self.forward(shape)
+
+    def close(self, spans: list[Span], outputs: Outputs) -> Outputs:
+        if self.drafter:
+            self.drafter.draft(spans)
+        return outputs.close(self.sequences.proposals, self.looks_up, self.on_arrival)
+
+    def on_arrival(self, outcomes: list[Outcome]) -> None:
+        if self.offload:
+            self.offload.hybrid.end_step()
+        if self.drafter and outcomes:
+            self.drafter.shortlist.notice_soon([token.id for outcome in outcomes for token in outcome.tokens])
 
     def launch(self, step: Step) -> Outputs:
         """On a GPU, returns while the step is still running."""
@@ -163,10 +207,19 @@ class Runner:
             sequences.admit(self.sequences, admission)
             self.inputs.page_counts[admission.slot] = 0
             self.logprobs[admission.slot] = admission.sampling.logprobs
+            if self.drafter:
+                self.drafter.shortlist.notice(admission.prompt + admission.stop_tokens)
         for copy in step.copies:
             self.memory.apply(copy)
-        logprobs = [self.logprobs[span.slot] for span in step.spans if span.sample]
-        return self.run(step.spans, *self.choose_shape(Shape.exact(step.spans)), logprobs)
+        for span in step.spans:
+            if span.masks:
+                sequences.mask(self.sequences, span)
+        logits, drawn = self.run(step.spans, *self.shapes.choose(Shape.exact(step.spans)))
+        return self.close(step.spans, Outputs(logits, drawn, step.spans, self.logprobs))
+
+    @property
+    def expert_hit_rate(self) -> float | None:
+        return self.offload.hit_rate() if self.offload else None
 
     def save(self, closing: bool = False) -> None:
         if self.offload:

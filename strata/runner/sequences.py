@@ -3,15 +3,17 @@
 import numpy as np
 import torch
 
-from strata.kernels.interface import Sequences
-from strata.messages import Admission
+from strata.kernels.interface import WINDOW, Sequences
+from strata.messages import Admission, Span
 from strata.runner.inputs import send
 
 # The scheduler sees any further stop tokens a step later, as it does stop strings.
 STOP_TOKENS = 8
 
 
-def allocate(slots: int, vocab: int, device: torch.device) -> Sequences:
+def allocate(slots: int, vocab: int, history: int, device: torch.device) -> Sequences:
+    """`history` is the number of tokens that prompt lookup keeps for a slot."""
+
     def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.zeros(slots, *shape, dtype=dtype, device=device)
 
@@ -25,6 +27,11 @@ def allocate(slots: int, vocab: int, device: torch.device) -> Sequences:
         settings=zeros(6, dtype=torch.float32),
         counts=zeros(vocab),
         bias=zeros(vocab, dtype=torch.float32),
+        kept=zeros(),
+        proposals=zeros(WINDOW),
+        history=zeros(history),
+        masked=zeros(),
+        masks=zeros(WINDOW, -(-vocab // 32)),
     )
 
 
@@ -37,6 +44,9 @@ def admit(sequences: Sequences, admission: Admission) -> None:
     sequences.top_k[slot].fill_(min(s.top_k, vocab))
     sequences.counts[slot].zero_()
     sequences.bias[slot].zero_()
+    sequences.masked[slot].fill_(admission.masked)
+    if sequences.history.numel() and (text := admission.prompt + admission.reply):
+        send(sequences.history[slot, : len(text)], text)
     if s.penalised:
         counts = 2 * np.bincount(np.array(admission.reply, int), minlength=vocab)
         counts[admission.prompt] |= 1
@@ -45,3 +55,10 @@ def admit(sequences: Sequences, admission: Admission) -> None:
         bias = np.zeros(vocab, np.float32)
         bias[list(s.logit_bias)] = list(s.logit_bias.values())
         send(sequences.bias[slot], bias)
+
+
+def mask(sequences: Sequences, span: Span) -> None:
+    target = sequences.masks[span.slot, : len(span.masks)]
+    size = 4 * target.shape[1]
+    bits = b"".join(each[:size].ljust(size, b"\0") for each in span.masks)
+    send(target, np.frombuffer(bits, np.int32).reshape(target.shape))

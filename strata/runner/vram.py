@@ -10,7 +10,7 @@ from strata.weights.stored import ModelFile
 
 CONTEXT_BYTES = 640 << 20  # the most that CUDA's context is taken to hold; any more belongs to other processes
 LATER_BYTES = 256 << 20  # kernels, graphs and cuBLAS, which load after planning
-RECORDED_BYTES = 128 << 20  # the buffers of recorded steps
+RECORDED_BYTES = 128 << 20  # the buffers of recorded steps, but for the sampler's
 FRAGMENTATION = 1.2
 LEAST_ROWS = 512
 

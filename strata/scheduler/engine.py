@@ -1,14 +1,18 @@
 """The scheduler as a task on the event loop."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from strata.errors import RunnerError
+from strata.errors import RunnerError, StrataError
 from strata.messages import Ready, Result, Step
 from strata.scheduler.request import Generation, Request
 from strata.scheduler.scheduler import Scheduler
+from strata.scheduler.sequence import Sequence
 
 STEPS_IN_FLIGHT = 2  # so that the device never waits for Python
+MASK_SECONDS = 0.001  # that a step waits for masks, while the one before it keeps the device busy
+MASK_THREADS = 4
 
 
 class Link(Protocol):
@@ -22,6 +26,8 @@ class Engine:
         self.link, self.ready, self.scheduler = link, ready, Scheduler(ready)
         self.error: RunnerError | None = None
         self.expert_hit_rate: float | None = None
+        self.mask_threads = ThreadPoolExecutor(MASK_THREADS)  # its own, or masks would queue behind tokenising
+        self.masking: set[asyncio.Task] = set()
 
     @property
     def waiting(self) -> int:
@@ -37,6 +43,7 @@ class Engine:
             generation.end("cancelled", self.error)
         else:
             self.scheduler.add(generation)
+            self._start_masks()
             asyncio.get_running_loop().call_soon(self._send_steps)  # lets a request's other choices join the step
         return generation
 
@@ -47,12 +54,34 @@ class Engine:
                 result = await self.link.result()
                 self.expert_hit_rate = result.expert_hit_rate
                 self.scheduler.complete(result)
+                if tasks := self._start_masks():
+                    await asyncio.wait(tasks, timeout=MASK_SECONDS)
                 self._send_steps()
         except RunnerError as error:
             self.error = error
             for sequence in (*self.scheduler.running, *self.scheduler.waiting):
                 sequence.generation.end("cancelled", error)
             raise
+
+    def _start_masks(self) -> list[asyncio.Task]:
+        tasks = [asyncio.create_task(self._mask(*each)) for each in self.scheduler.unmasked]
+        self.scheduler.unmasked = []
+        for task in tasks:
+            self.masking.add(task)
+            task.add_done_callback(self.masking.discard)
+        return tasks
+
+    async def _mask(self, sequence: Sequence, taken: list[int]) -> None:
+        """The sequence sits out every step until this is done, and others go on."""
+        loop, constraint = asyncio.get_running_loop(), sequence.request.constraint
+        assert constraint is not None
+        try:
+            drafts = sequence.drafts[: sequence.depth or self.ready.drafts * self.ready.always_draft]
+            sequence.masks = await loop.run_in_executor(self.mask_threads, constraint.advance, taken, drafts)
+        except Exception as error:  # whatever it is, the request must not wait for ever
+            sequence.generation.end("cancelled", error if isinstance(error, StrataError) else StrataError(repr(error)))
+        if not self.scheduler.in_flight:
+            self._send_steps()
 
     def _send_steps(self) -> None:
         while (

@@ -44,6 +44,7 @@ class Generation:
         self.cached = 0  # prompt tokens that were not computed
         self.processed = 0  # prompt tokens that are cached or computed, once a step has run
         self.drafted = self.drafts_accepted = 0
+        self.kept: int | None = None  # tokens of the reply, if the device could not know where it ends
         self.finish: Finish | None = None
         # On the clock of time.monotonic(). All three start as the time of arrival.
         self.admitted_at = self.first_token_at = self.last_token_at = time.monotonic()
@@ -60,8 +61,9 @@ class Generation:
             self.finish, self._error = finish, error
             self._changed.set()
 
-    def cancel(self) -> None:
-        """Takes effect in the next Step. Harmless once the generation has finished."""
+    def cancel(self, kept: int | None = None) -> None:
+        """Takes effect in the next Step, and is harmless after the end. Tokens past `kept` are not cached."""
+        self.kept = self.kept if kept is None else kept
         self.end("cancelled")
 
     async def __aiter__(self) -> AsyncIterator[list[Token]]:

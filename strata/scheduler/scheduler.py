@@ -8,14 +8,16 @@ from itertools import islice
 
 from strata.cache.prefix import Hit, PrefixCache
 from strata.cache.tree import common_length
-from strata.messages import Admission, Ready, Result, Span, Step, Token
+from strata.messages import Admission, Outcome, Ready, Result, Span, Step, Token
 from strata.scheduler.budget import Budget
+from strata.scheduler.depth import Depth, Rate
 from strata.scheduler.request import Generation
 from strata.scheduler.sequence import END_MARGIN, NEARBY, Sequence
 
 log = logging.getLogger(__name__)
 
 WORTH_WAITING = 128  # tokens in common with a prompt that is being read
+NEW_TRIALS = 8  # what the acceptance of other sequences is worth to a new one
 
 
 @dataclass(slots=True)
@@ -23,12 +25,15 @@ class Launched:
     sequence: Sequence
     span: Span
     prefill: bool
-    checkpoint: int | None
+    rate: Rate  # that its depth was chosen by
+    checkpoint: int | None = None
 
 
 class Scheduler:
     def __init__(self, ready: Ready) -> None:
         self.cache, self.budget = PrefixCache(ready), Budget(ready.max_rows, ready.least_rows)
+        self.ready, self.depth, self.prompts_turn = ready, Depth(ready), False
+        self.unmasked: list[tuple[Sequence, list[int]]] = []  # whose constraints have yet to hear of these tokens
         self.free_slots = list(reversed(range(ready.slots)))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -37,18 +42,25 @@ class Scheduler:
         self.blocked: Sequence | None = None  # did not fit, and cannot until another leaves
 
     def add(self, generation: Generation) -> None:
-        self.waiting.append(Sequence(generation))
+        self.waiting.append(sequence := Sequence(generation))
+        if sequence.masks is None:
+            self.unmasked.append((sequence, []))
 
     def schedule(self) -> Step | None:
         self._retire()
         self._admit()
-        ready = [sequence for sequence in self.running if sequence.backlog and not sequence.leaving]
-        launched = [self._launch(sequence, 1) for sequence in ready if sequence.decoding and self._grow(sequence)]
-        room = self.budget.prefill_rows(len(launched))
+        ready = [each for each in self.running if each.backlog and not each.leaving and each.masks is not None]
         # Shortest first: a question need not wait behind a document.
-        for sequence in sorted((each for each in ready if not each.decoding), key=lambda each: each.backlog):
+        reading = sorted((each for each in ready if not each.decoding), key=lambda each: each.backlog)
+        decoding = [each for each in ready if each.decoding]
+        if self.ready.prompts_alone and reading and decoding:  # they take turns
+            self.prompts_turn = not self.prompts_turn
+            reading, decoding = (reading, []) if self.prompts_turn else ([], decoding)
+        launched = self._decode([each for each in decoding if self._grow(each)])
+        room = self.budget.prefill_rows(sum(each.span.count for each in launched))
+        for sequence in reading[: 1 if self.ready.prompts_alone else None]:
             if room and not sequence.leaving:
-                launched.append(self._launch(sequence, room))
+                launched.append(self._launch(sequence, room, ahead=self.ready.drafts * self.ready.always_draft))
                 room -= launched[-1].span.count
         if not launched:
             return self.schedule() if any(each.leaving and not each.spans_in_flight for each in self.running) else None
@@ -62,43 +74,93 @@ class Scheduler:
         return step
 
     def complete(self, result: Result) -> None:
-        launched, tokens, now = self.in_flight.popleft(), iter(result.tokens), time.monotonic()
+        launched, outcomes, now = self.in_flight.popleft(), iter(result.outcomes), time.monotonic()
         self.budget.observe(sum(each.span.count for each in launched if each.prefill), result.seconds)
+        if all(self._typical(each) for each in launched):
+            self.depth.observe(len(launched), sum(each.span.drafts for each in launched), result.seconds)
         for each in launched:
-            sequence, token = each.sequence, next(tokens) if each.span.sample else None
+            sequence, span = each.sequence, each.span
+            outcome = next(outcomes) if span.sample else None
             sequence.spans_in_flight -= 1
-            if each.span.sample and token is None:
+            if outcome and not outcome.tokens:
                 continue
-            sequence.computed += each.span.count
+            rejected = 1 + span.drafts - len(outcome.tokens) if outcome else 0
+            sequence.computed += span.count - rejected
+            sequence.scheduled -= rejected
             if each.prefill:
                 sequence.generation.processed = min(sequence.computed, len(sequence.request.prompt))
                 self.cache.publish(sequence.tokens, sequence.computed, sequence.pages, each.checkpoint)
-            if token is not None:
-                self._accept(sequence, token, now)
+            if outcome:
+                self._judge_drafts(each, outcome)
+                self._accept(sequence, outcome.tokens, now)
             if sequence.computed == sequence.limit:
                 sequence.generation.end("length")
+            if outcome and sequence.masks is None and sequence.generation.finish is None:
+                self.unmasked.append((sequence, [token.id for token in outcome.tokens]))
 
-    def _accept(self, sequence: Sequence, token: Token, now: float) -> None:
-        sequence.tokens.append(token.id)  # even after the end: the step in flight computes it
-        generation = sequence.generation
-        if generation.finish is None:
-            if len(sequence.tokens) == len(sequence.request.prompt) + 1:
-                generation.first_token_at = now
-            generation.last_token_at = now
-            generation.push(token)
-            if token.id in sequence.request.stop_tokens:
-                generation.end("stop")
+    def _typical(self, each: Launched) -> bool:
+        """Whether the span took as long as any that verifies so many drafts, and makes as many again."""
+        span, sequence = each.span, each.sequence
+        steady = span.ahead == span.drafts if self.ready.mtp else span.drafts <= len(sequence.drafts)
+        return steady and not each.prefill and not sequence.leaving
 
-    def _launch(self, sequence: Sequence, room: int) -> Launched:
+    def _judge_drafts(self, each: Launched, outcome: Outcome) -> None:
+        """The last token tells of one more draft than was verified."""
+        sequence = each.sequence
+        if sequence.generation.finish is None:
+            sequence.generation.drafted += min(each.span.drafts, len(sequence.drafts))
+            sequence.generation.drafts_accepted += len(outcome.tokens) - 1
+        drafts = [] if each.prefill else sequence.drafts if self.ready.mtp else sequence.drafts or [-1]
+        for draft, token in zip(drafts, outcome.tokens, strict=False):
+            each.rate.observe(draft == token.id)
+            self.depth.overall.observe(draft == token.id)
+        sequence.drafts = outcome.drafts
+        if not self.ready.mtp:
+            sequence.rate = self.depth.by_match[outcome.match]
+
+    def _accept(self, sequence: Sequence, tokens: list[Token], now: float) -> None:
+        generation, prompt = sequence.generation, len(sequence.request.prompt)
+        for token in tokens:
+            sequence.tokens.append(token.id)  # even after the end: the step in flight computes it
+            if generation.finish is None:
+                if len(sequence.tokens) == prompt + 1:
+                    generation.first_token_at = now
+                generation.last_token_at = now
+                generation.push(token)
+                if token.id in sequence.request.stop_tokens:
+                    generation.kept = len(sequence.tokens) - prompt
+                    generation.end("stop")
+
+    def _decode(self, sequences: list[Sequence]) -> list[Launched]:
+        launched = []
+        for sequence, depth in zip(sequences, self.depth.choose([each.rate for each in sequences]), strict=True):
+            sequence.depth, drafts = depth, min(depth, sequence.held)
+            drafts = min(drafts, len(sequence.masks) - 1) if sequence.masks else drafts
+            drafts = self._reserve(sequence, sequence.scheduled + 1, drafts)
+            launched.append(self._launch(sequence, 1, drafts, max(depth, self.depth.probing)))
+        return launched
+
+    def _launch(self, sequence: Sequence, room: int, drafts: int = 0, ahead: int = 0) -> Launched:
         start, prefill = sequence.scheduled, not sequence.decoding
-        end = min(start + min(room, sequence.backlog), sequence.cuts[-1] if sequence.cuts else sequence.limit)
+        end = min(start + min(room, sequence.backlog), sequence.cuts[-1] if sequence.cuts else sequence.limit) + drafts
         sample = end >= len(sequence.tokens) and sequence.request.max_tokens > 0
-        span = Span(
-            sequence.slot, start, end - start, sequence.tokens[start:end], sample, sequence.pages[sequence.pages_sent :]
-        )
+        ahead = self._reserve(sequence, end, ahead) if sample and self.ready.mtp else 0
+        tokens, pages = [] if drafts else sequence.tokens[start:end], sequence.pages[sequence.pages_sent :]
+        span = Span(sequence.slot, start, end - start, tokens, sample, pages, drafts, ahead)
+        if sample:
+            sequence.held = ahead if self.ready.mtp else self.ready.drafts
+            if sequence.masks:
+                span.masks, sequence.masks = sequence.masks[: 1 + drafts], None
         sequence.scheduled, sequence.pages_sent = end, len(sequence.pages)
         sequence.spans_in_flight += 1
-        return Launched(sequence, span, prefill, None)
+        return Launched(sequence, span, prefill, sequence.rate)
+
+    def _reserve(self, sequence: Sequence, start: int, drafts: int) -> int:
+        """How many of these drafts have room from that position on. They never cost another sequence its pages."""
+        drafts = min(drafts, sequence.limit - start)
+        while len(sequence.pages) < self.cache.pages_for(start + drafts) and self.cache.available > len(self.running):
+            sequence.pages.append(self.cache.take())
+        return min(drafts, len(sequence.pages) * self.cache.page_tokens - start)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for one more token. If there is none, the youngest sequence makes way."""
@@ -115,9 +177,9 @@ class Scheduler:
     def _retire(self) -> None:
         """Nothing is freed while a step that uses it is in flight."""
         for sequence in [each for each in self.running if each.leaving and not each.spans_in_flight]:
-            unsaved = self.cache.recurrent and sequence.computed > sequence.saved_at + NEARBY
+            unsaved = self.cache.recurrent and sequence.computed == sequence.reusable > sequence.saved_at + NEARBY
             saved = self.cache.save_state(sequence.slot) if unsaved else None
-            self.cache.publish(sequence.tokens, sequence.computed, sequence.pages, saved)
+            self.cache.publish(sequence.tokens, sequence.reusable, sequence.pages, saved)
             self.cache.release(sequence.pages)
             self.running.remove(sequence)
             self.free_slots.append(sequence.slot)
@@ -143,6 +205,9 @@ class Scheduler:
             self._admit()
 
     def _following(self, sequence: Sequence) -> bool:
+        for ended in (each for each in self.running if each.generation.finish is not None):
+            if common_length(ended.tokens, sequence.tokens) > len(ended.request.prompt):
+                return True  # its reply reaches the cache once its last step has run
         if sequence.leader is not None:
             leader, shared = sequence.leader
             if leader.computed < shared and leader in self.running:
@@ -180,13 +245,13 @@ class Scheduler:
                 )
         sequence.slot, sequence.pages, sequence.pages_sent = self.free_slots.pop(), pages, 0
         sequence.scheduled = sequence.computed = sequence.saved_at = hit.length
-        sequence.preempted = False
+        sequence.preempted, sequence.held, sequence.drafts = False, 0, []
+        sequence.rate = Rate(self.depth.overall.value, NEW_TRIALS) if self.ready.mtp else self.depth.by_match[0]
         if self.cache.recurrent:
             sequence.plan_cuts(hit.matched)
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        prompt, reply = (
-            (request.prompt, sequence.tokens[len(request.prompt) :]) if request.sampling.penalised else ([], [])
-        )
-        self.admissions.append(Admission(sequence.slot, request.sampling, sorted(request.stop_tokens), prompt, reply))
+        reply, stops = sequence.tokens[len(request.prompt) :], sorted(request.stop_tokens)
+        masked = request.constraint is not None
+        self.admissions.append(Admission(sequence.slot, request.sampling, stops, request.prompt, reply, masked))
         return True

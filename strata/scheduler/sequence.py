@@ -1,5 +1,6 @@
 """A request inside the scheduler."""
 
+from strata.scheduler.depth import Rate
 from strata.scheduler.request import Generation
 
 CHECKPOINT_INTERVAL = 8192
@@ -8,7 +9,10 @@ NEARBY = 8  # a checkpoint this close behind makes another not worth its copy
 
 
 class Sequence:
-    """`scheduled` chases the known tokens, and `computed` chases `scheduled`. There are no phases."""
+    """`scheduled` chases the known tokens, and `computed` chases `scheduled`. There are no phases.
+
+    While a window is in flight, `scheduled` takes it that all its drafts are accepted.
+    """
 
     def __init__(self, generation: Generation) -> None:
         self.generation, self.request = generation, generation.request
@@ -24,6 +28,10 @@ class Sequence:
         self.saved_at = 0
         self.preempted = False
         self.leader: tuple[Sequence, int] | None = None  # is computing that many tokens that this one waits to reuse
+        self.held = 0  # the most drafts that the device has, once the spans in flight have run
+        self.drafts: list[int] = []  # that it had after the last span that came back
+        self.depth, self.rate = 0, Rate()
+        self.masks: list[bytes] | None = None if self.request.constraint else []  # None while they are being made
 
     @property
     def leaving(self) -> bool:
@@ -37,6 +45,12 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.scheduled >= len(self.request.prompt) and self.backlog <= 1
+
+    @property
+    def reusable(self) -> int:
+        """Computed tokens, without any that ran on past the reply's end."""
+        kept = self.generation.kept
+        return self.computed if kept is None else min(self.computed, len(self.request.prompt) + kept)
 
     def plan_cuts(self, fork: int) -> None:
         """`fork` is where the prompt leaves what the cache has seen, which others may well do too."""

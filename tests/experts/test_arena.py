@@ -63,7 +63,7 @@ def assert_holds(arena, model):
 
 
 def assert_mapped(arena, model, caplog, *words):
-    assert not arena.copied and not arena.pinned
+    assert not arena.copied
     assert [tensor.data_ptr() for tensor in arena.tensors] == [each.data.ctypes.data for each in model.stored]
     assert_holds(arena, model)
     (record,) = caplog.records
@@ -74,7 +74,7 @@ def assert_mapped(arena, model, caplog, *words):
 def test_a_copy_is_contiguous_aligned_and_replaces_the_files_pages(model, caplog, capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")  # rich then takes stderr for a terminal
     arena = Arena(model.stored, pin=False, spare=0)
-    assert arena.copied and not arena.pinned and not caplog.records
+    assert arena.copied and not caplog.records
     assert_holds(arena, model)
     assert all(tensor.is_contiguous() and tensor.data_ptr() % 256 == 0 for tensor in arena.tensors)
     assert model.resident() == 0
@@ -117,21 +117,13 @@ def test_refused_memory_leaves_the_experts_in_the_file(model, monkeypatch, caplo
     assert_mapped(Arena(model.stored, pin=False, spare=0), model, caplog, "Cannot allocate memory")
 
 
-def test_pinning_covers_every_tensor_until_closed(model, cuda):
-    arena = Arena(model.stored, pin=True, spare=0)
-    ((start, size),), tensors = cuda.pinned.items(), arena.tensors
-    assert arena.pinned and arena.copied
+def test_every_tensor_is_pinned_as_long_as_one_lives(model, cuda):
+    tensors = Arena(model.stored, pin=True, spare=0).tensors
+    ((start, size),) = cuda.pinned.items()
     assert all(start <= tensor.data_ptr() <= start + size - tensor.nbytes for tensor in tensors)
-    arena.close()
-    arena.close()
-    assert not cuda.pinned and not arena.pinned and not arena.tensors
-    assert np.array_equal(tensors[-1].numpy(), model.expected[-1])
-
-
-def test_without_closing_memory_stays_pinned_as_long_as_a_tensor_lives(model, cuda):
-    tensor = Arena(model.stored, pin=True, spare=0).tensors[0]
+    del tensors[1:]
     assert cuda.pinned
-    del tensor
+    del tensors[0]
     assert not cuda.pinned
 
 
@@ -151,9 +143,8 @@ def test_failed_pinning_frees_the_copy_and_leaves_no_error(model, cuda, monkeypa
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_pinning_on_a_gpu(model, monkeypatch, caplog):
     arena = Arena(model.stored, pin=True, spare=0)
-    assert arena.pinned and all(tensor.is_pinned() for tensor in arena.tensors)
+    assert all(tensor.is_pinned() for tensor in arena.tensors)
     assert np.array_equal(arena.tensors[-1].cuda().cpu().numpy(), model.expected[-1])
-    arena.close()
     monkeypatch.setattr(module, "REGISTER_PORTABLE", 1 << 20)  # no such flag
     assert_mapped(Arena(model.stored, pin=True, spare=0), model, caplog, "pin")
     assert (torch.ones(4, device="cuda") + 1).sum().item() == 8

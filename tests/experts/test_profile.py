@@ -32,6 +32,12 @@ def load(path):
     return counts and [layer.tolist() for layer in counts]
 
 
+def test_a_profile_serves_with_and_without_the_mtp_block(path, caplog):
+    path.write_bytes(VERSION_1)
+    assert [layer.tolist() for layer in profile.load(path, "abc", [*SIZES, 2])] == [*COUNTS, [0, 0]]
+    assert [layer.tolist() for layer in profile.load(path, "abc", SIZES[:1])] == COUNTS[:1] and not caplog.records
+
+
 def assert_one_warning(caplog, path, cause):
     (record,) = caplog.records
     assert record.levelname == "WARNING" and "\n" not in record.message
@@ -65,7 +71,7 @@ def test_saving_makes_the_folder_and_one_json_file(tmp_path, caplog):
         (VERSION_1.replace(b": 1,", b": 0,"), "damaged"),
         (VERSION_1.replace(b"abc", b"xyz"), "another model"),
         (VERSION_1.replace(b",12", b""), "layers and experts"),
-        (VERSION_1.replace(b",\n[0.5,7.0]", b""), "layers and experts"),
+        (VERSION_1.replace(b"[0.5,7.0]", b"[0.5,7.0],[1],[2]"), "layers and experts"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -41,20 +41,22 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def make_batch(spans, page_table=None, short_spans=0):
-    """From (slot, start, count)."""
+def make_batch(spans, page_table=None, short_spans=0, windows=0):
+    """From (slot, start, count). The first `windows` spans are windows."""
     counts = [count for _, _, count in spans]
     firsts = [sum(counts[:i]) for i in range(len(spans))]
     return Batch(
         tokens=torch.zeros(sum(counts), dtype=torch.int32),
         positions=ints([start + i for _, start, count in spans for i in range(count)]),
         slots=ints([slot for slot, _, count in spans for _ in range(count)]),
+        ranks=ints([(i + 1) * (span < windows) for span, count in enumerate(counts) for i in range(count)]),
         spans=ints(list(zip(firsts, counts, strict=True))),
-        outputs=ints([first + count - 1 for first, count in zip(firsts, counts, strict=True)]),
+        outputs=ints([*range(sum(counts[:windows])), *(sum(counts[: i + 1]) - 1 for i in range(windows, len(spans)))]),
         page_table=torch.zeros(1, 1, dtype=torch.int32) if page_table is None else page_table,
         short_spans=short_spans,
         short_rows=sum(counts[:short_spans]),
         longest=max(counts),
+        windows=windows > 0,
     )
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from strata.kernels.interface import Sequences
 from strata.kernels.reference import cutoff
+from strata.runner.sequences import allocate
 from tests.kernels.test_ops import REFERENCE, ints, kernels, make_batch, moved  # noqa: F401
 
 # Temperature, top-p, min-p, the three penalties; top-k.
@@ -25,19 +25,13 @@ SETTINGS = [
 ]
 
 
-def make_sequences(settings, vocab):
-    slots = len(settings)
-    return Sequences(
-        tokens=torch.zeros(slots, dtype=torch.int32),
-        lengths=torch.zeros(slots, dtype=torch.int32),
-        ended=torch.zeros(slots, dtype=torch.int32),
-        stop_tokens=torch.full((slots, 3), -1, dtype=torch.int32),
-        seeds=torch.randint(-(2**31), 2**31, (slots,), dtype=torch.int32),
-        top_k=ints([top_k for _, top_k in settings]),
-        settings=torch.tensor([values for values, _ in settings], dtype=torch.float32),
-        counts=torch.zeros(slots, vocab, dtype=torch.int32),
-        bias=torch.zeros(slots, vocab),
-    )
+def make_sequences(settings, vocab, history=0):
+    sequences = allocate(len(settings), vocab, history, torch.device("cpu"))
+    sequences.stop_tokens.fill_(-1)
+    sequences.seeds.random_(-(2**31), 2**31)
+    sequences.top_k.copy_(ints([top_k for _, top_k in settings]))
+    sequences.settings.copy_(torch.tensor([values for values, _ in settings]))
+    return sequences
 
 
 @pytest.mark.parametrize("vocab", [37, 2500])

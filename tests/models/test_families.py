@@ -1,4 +1,4 @@
-"""The suite that every family passes: whole = chunked = stepwise = batched = restored = the outside references."""
+"""The suite that every family passes: whole = chunked = stepwise = batched = restored = verified = the references."""
 
 import functools
 import random
@@ -11,8 +11,8 @@ from strata.kernels.interface import Activations
 from strata.kernels.reference import ReferenceKernels
 from strata.messages import Sampling
 from strata.scheduler.request import Request
-from tests.backends import HAS_GPU
-from tests.driver import Session, divergences, read, start
+from tests.backends import HAS_GPU, backend
+from tests.driver import Session, divergences, read, start, verify
 from tests.respell import SPELLINGS
 from tests.tiny import HYBRID_VARIANTS, VARIANTS, VOCAB_SIZE
 
@@ -89,6 +89,19 @@ def test_batched_and_restored_equal_transformers(tiny, variant, name):
 
 
 @pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize(
+    ("variant", "type"), [*((each, "f32") for each in ALL), *((each, "q8_0") for each in WIDE[1:])]
+)
+def test_windows_equal_single_steps_bit_for_bit(tiny, variant, type, name):
+    """They cross a page's end, and the drafts after the accepted ones leave no trace."""
+    runner, windows = start(tiny(variant, type)[1], name, mtp=5), [(size, 0) for size in (2, 3, 4, 5, 6)]
+    windows += [(6, 2), (2, 1), (5, 4), (4, 1), (1, 0), (3, 0)]
+    verified, tokens = verify(runner, text(50), windows)
+    stepped, _ = read(start(tiny(variant, type)[1], name), tokens[:-1], [50] + [1] * (len(tokens) - 51))
+    assert len(verified) == 1 + sum(size - wrong for size, wrong in windows) and torch.equal(verified, stepped)
+
+
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("variant", WIDE)
 def test_preempted_and_evicted_equal_transformers(tiny, variant, name):
     model, path = tiny(variant)
@@ -161,5 +174,5 @@ def test_every_published_spelling_loads(tiny, tmp_path, spelling):
 @pytest.mark.skipif(HAS_GPU, reason="the whole suite runs on the GPU")
 def test_the_interpreted_gpu_kernels_run_a_model(tiny):
     model, path = tiny("granitemoe-odd")
-    logits, positions = read(start(path, "gpu"), text(11), [9, 2])
+    logits, positions = read(start(path, backend("gpu")), text(11), [9, 2])
     assert_same(transformers_logits(model, text(11))[positions], logits)

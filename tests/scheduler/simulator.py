@@ -1,23 +1,52 @@
 """A runner made of lists. It keeps tokens where the real one keeps tensors, and checks all that it reads."""
 
+import random
 import zlib
 from collections import Counter, deque
 
-from strata.messages import Move, Ready, Result, Token
+from strata.messages import MAX_MATCH, Move, Outcome, Ready, Result, Token
 from strata.scheduler.request import Generation
 from strata.scheduler.scheduler import Scheduler
 
 VOCAB = 7
 
 
-def next_token(history, seed):
-    return zlib.crc32(bytes([seed, *history])) % VOCAB
+def next_token(history, seed, mask=b"\xff"):
+    allowed = [token for token in range(VOCAB) if mask[0] >> token & 1]
+    return allowed[zlib.crc32(bytes([seed, *history])) % len(allowed)]
+
+
+class NoRepeats:
+    """A constraint: no token follows itself."""
+
+    def __init__(self, vocab=VOCAB):
+        self.last, self.vocab = None, vocab
+
+    def advance(self, taken, drafts):
+        self.last = taken[-1] if taken else self.last
+        path = [self.last]
+        for draft in drafts:
+            if draft == path[-1]:
+                break
+            path.append(draft)
+        return [self.after(token) for token in path]
+
+    def after(self, token):
+        return ((1 << self.vocab) - 1 - (0 if token is None else 1 << token)).to_bytes(-(-self.vocab // 8), "little")
+
+
+def mask_now(scheduler):
+    """What the engine does on threads."""
+    while scheduler.unmasked:
+        sequence, taken = scheduler.unmasked.pop()
+        sequence.masks = sequence.request.constraint.advance(taken, sequence.drafts)
 
 
 def expected_reply(request):
     reply = []
     while len(reply) < request.max_tokens and not (reply and reply[-1] in request.stop_tokens):
-        reply.append(next_token(request.prompt + reply, request.sampling.seed))
+        mask = NoRepeats().after(reply[-1] if reply and request.constraint else None)
+        reply.append(next_token(request.prompt + reply, request.sampling.seed, mask))
     return reply
 
 
@@ -28,7 +57,7 @@ class Device:
         self.pages = [[None] * ready.page_tokens for _ in range(ready.pages)]
         self.spare = [None] * ready.spare_pages
         self.states, self.checkpoints = [None] * ready.slots, [None] * ready.checkpoints
-        self.slots = {}
+        self.slots, self.random, self.accuracy, self.cost = {}, random.Random(0), 0.7, lambda step: 1e-3
 
     def run(self, step):
         for admission in step.admissions:
@@ -46,30 +75,51 @@ class Device:
             target[copy.target] = list(source[copy.source])
         assert 0 < sum(span.count for span in step.spans) <= self.ready.max_rows
         assert len({span.slot for span in step.spans}) == len(step.spans)
-        tokens = [(span, self.span(span)) for span in step.spans]
-        return Result([token for span, token in tokens if span.sample], 1e-3)
+        assert sum(1 + span.drafts for span in step.spans if span.sample) <= max(
+            self.ready.window_rows, self.ready.slots
+        )
+        outcomes = [(span, self.span(span)) for span in step.spans]
+        return Result([outcome for span, outcome in outcomes if span.sample], self.cost(step))
 
     def span(self, span):
         slot, size = self.slots[span.slot], self.ready.page_tokens
         slot["pages"] += span.new_pages
-        if not span.tokens and slot["last"] in slot["admission"].stop_tokens:
-            return None
+        admission, start, tokens = slot["admission"], span.start, span.tokens
+        if not tokens:
+            if slot["last"] in admission.stop_tokens:
+                return Outcome([])
+            assert span.drafts <= slot["held"] and slot["length"] <= start
+            start, tokens = slot["length"], [slot["last"], *slot["drafts"][: span.drafts]]
         history, digest = [], 0
-        for position in range(span.start + span.count):
+        for position in range(start + len(tokens)):
             page = self.pages[slot["pages"][position // size]]
-            new = position >= span.start
-            token = (span.tokens or [slot["last"]])[position - span.start] if new else page[position % size][0]
-            history.append(token)
-            digest = hash((digest, token))
-            if new:
-                page[position % size] = token, digest
-            assert page[position % size] == (token, digest), "a page from another prefix"
+            history.append(tokens[position - start] if position >= start else page[position % size][0])
+            digest = hash((digest, history[-1]))
+            if position >= start:
+                page[position % size] = history[-1], digest
+            assert page[position % size] == (history[-1], digest), "a page from another prefix"
+        drawn, length = [], start + 1 if span.drafts else len(history)
+        assert len(span.masks) == (1 + span.drafts) * (span.sample and admission.masked)
+        while span.sample:
+            drawn.append(next_token(history[:length], admission.sampling.seed, *span.masks[len(drawn) :][:1]))
+            if history[length : length + 1] != drawn[-1:] or drawn[-1] in admission.stop_tokens:
+                break
+            length += 1
         if self.ready.recurrent:
-            assert self.states[span.slot] == history[: span.start], "state from another prefix"
-            self.states[span.slot] = history
+            assert self.states[span.slot] == history[:start], "state from another prefix"
+            self.states[span.slot] = history[:length]
         if span.sample:
-            slot["last"] = next_token(history, slot["admission"].sampling.seed)
-            return Token(slot["last"])
+            assert length + span.ahead <= len(slot["pages"]) * size
+            held = span.ahead if self.ready.mtp else self.ready.drafts
+            drafts = self.draft(history[:length] + drawn[-1:], admission.sampling.seed, held)
+            slot.update(last=drawn[-1], length=length, held=held, drafts=drafts)
+            return Outcome([Token(token) for token in drawn], drafts, MAX_MATCH * bool(drafts))
+
+    def draft(self, history, seed, count):
+        """Each is right with the chance `accuracy`. Prompt lookup at times finds none."""
+        for _ in range(count := count * (self.ready.mtp or self.random.random() < 0.9)):
+            history = [*history, (next_token(history, seed) + (self.random.random() >= self.accuracy)) % VOCAB]
+        return history[len(history) - count :]
 
 
 class Simulation:
@@ -85,6 +135,7 @@ class Simulation:
 
     def tick(self):
         """Sends up to two steps, and completes the older. False when idle."""
+        mask_now(self.scheduler)
         while len(self.sent) < 2 and (step := self.scheduler.schedule()):
             self.sent.append(step)
             self.steps.append(step)

@@ -6,7 +6,7 @@ from strata.messages import Move, Sampling
 from strata.scheduler import scheduler
 from strata.scheduler.budget import Budget
 from strata.scheduler.request import Request
-from tests.scheduler.simulator import VOCAB, Simulation, expected_reply, reply
+from tests.scheduler.simulator import VOCAB, NoRepeats, Simulation, expected_reply, reply
 
 KINDS = {"paged": {}, "recurrent": {"recurrent": True, "checkpoints": 12}}
 
@@ -19,10 +19,16 @@ def text(length, seed=0):
 def test_random_arrivals_cancels_and_evictions(seed, monkeypatch):
     monkeypatch.setattr(scheduler, "WORTH_WAITING", 12)
     rng = random.Random(seed)
+    slots, drafts = rng.choice([1, 3, 6]), rng.choice([0, 2, 7])
     simulation = Simulation(
         pages=rng.choice([12, 30, 130]),
-        slots=rng.choice([1, 3, 6]),
-        max_rows=rng.choice([8, 40]),
+        slots=slots,
+        max_rows=rng.choice([8, 40]) + slots * drafts,
+        drafts=drafts,
+        always_draft=rng.random() < 0.5,
+        window_rows=slots * (1 + drafts),
+        mtp=drafts > 0 and rng.random() < 0.5,
+        prompts_alone=rng.random() < 0.2,
         recurrent=seed % 2 == 1,
         checkpoints=rng.choice([0, 2, 20]),
         spare_pages=rng.choice([0, 3, 40]),
@@ -36,7 +42,8 @@ def test_random_arrivals_cancels_and_evictions(seed, monkeypatch):
             prompt = (base + text(rng.randint(0 if base else 1, 30), rng.random()))[: room - 1]
             limit, stops = rng.randint(0, min(40, room - len(prompt))), frozenset([0] * (rng.random() < 0.3))
             marks = (rng.randint(0, len(prompt)),)
-            request = Request(prompt, limit, Sampling(seed=rng.randrange(2)), stops, rng.random() < 0.9, marks)
+            sampling, constraint = Sampling(seed=rng.randrange(2)), NoRepeats() if rng.random() < 0.2 else None
+            request = Request(prompt, limit, sampling, stops, rng.random() < 0.9, marks, constraint)
             generations.append(simulation.submit(request))
         if generations and rng.random() < 0.08:
             rng.choice(generations[-6:]).cancel()

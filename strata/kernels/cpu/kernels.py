@@ -1,6 +1,6 @@
 """Turns each operation's tensors into addresses for the C++ engine, which runs it now or as part of a recording."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,9 @@ from strata.errors import StrataError
 from strata.kernels.cpu.memory import Arena, Buffers
 from strata.kernels.interface import (
     CONVOLUTION_TAPS,
+    MATCHES,
     PAGE_TOKENS,
+    WINDOW,
     Activation,
     Activations,
     Batch,
@@ -22,11 +24,13 @@ from strata.kernels.interface import (
     Routing,
     Sequences,
     T,
+    Tentative,
     Weight,
 )
 from strata.weights.stored import StoredTensor
 
 assert native.PAGE_TOKENS == PAGE_TOKENS and native.CONVOLUTION_TAPS == CONVOLUTION_TAPS
+assert (WINDOW, MATCHES[0], MATCHES[-1]) == native.DRAFTING
 
 
 def instruction_sets() -> list[str]:
@@ -57,13 +61,26 @@ def _states(states: Tensor, size: int) -> native.States:
 
 
 def _batch(b: Batch) -> native.Batch:
-    addresses = _ints(b.tokens, b.positions, b.slots, b.spans, b.outputs, b.page_table)
+    addresses = _ints(b.tokens, b.positions, b.slots, b.ranks, b.spans, b.outputs, b.page_table)
     return native.Batch(*addresses, b.slots.numel(), b.spans.shape[0], b.outputs.numel(), b.page_table.shape[1])
 
 
 def _sequences(s: Sequences) -> native.Sequences:
     addresses = _ints(s.tokens, s.lengths, s.ended, s.stop_tokens, s.seeds, s.top_k)
-    return native.Sequences(*addresses, address(s.settings), *_ints(s.counts), address(s.bias), s.stop_tokens.shape[1])
+    addresses += address(s.settings), *_ints(s.counts), address(s.bias)
+    addresses += _ints(s.kept, s.proposals, s.history, s.masked, s.masks)
+    return native.Sequences(*addresses, s.stop_tokens.shape[1], s.history.shape[1], s.bias.shape[1])
+
+
+def _recurrence(layer: Recurrence, history: Tensor, memory: Tensor, journal: Tensor | None) -> tuple:
+    sizes = layer.heads, layer.groups, layer.key_size, layer.value_size
+    tensors = layer.taps, layer.tap_bias, layer.step_bias, layer.rates, layer.skip, layer.norm
+    return (
+        native.Recurrence(layer.delta_rule, *sizes, *map(address, tensors), layer.eps),
+        _states(history, (CONVOLUTION_TAPS - 1) * layer.channels),
+        _states(memory, layer.width * layer.key_size),
+        native.States(0, 0) if journal is None else _states(journal, journal.shape[1]),
+    )
 
 
 class CpuKernels(Kernels):
@@ -142,11 +159,28 @@ class CpuKernels(Kernels):
         updates: tuple[Tensor, ...] = (),
         scale: float = 1.0,
         pick: Tensor | None = None,
+        centred: bool = False,
     ) -> Activations:
         out = self._empty(len(residual if pick is None else pick), residual.shape[1])
         inputs = address(residual), address(weight), eps, [_update(each) for each in updates], scale, *_ints(pick)
-        self._submit(native.norm(*inputs, *out.shape, out.data_ptr()))
+        self._submit(native.norm(*inputs, centred, *out.shape, out.data_ptr()))
         return Activations(out)
+
+    def pair(
+        self, x: Tensor, hidden: Activations, before: Tensor, norms: Tensor, eps: float, batch: Batch
+    ) -> Activations:
+        (rows, width), inputs = x.shape, (address(x), address(hidden.values))
+        out = self._empty(rows, 2 * width)
+        self._submit(
+            native.pair(*inputs, _states(before, width), address(norms), eps, width, _batch(batch), out.data_ptr())
+        )
+        return Activations(out)
+
+    def keep(self, hidden: Activations, target: Tensor, batch: Batch, sequences: Sequences) -> None:
+        width = hidden.values.shape[1]
+        self._submit(
+            native.keep(address(hidden.values), width, _states(target, width), _batch(batch), _sequences(sequences))
+        )
 
     def linear(self, x: Activations, weights: tuple[Weight, ...]) -> Tensor:
         rows, width = x.values.shape
@@ -174,21 +208,22 @@ class CpuKernels(Kernels):
         self._submit(native.attend(address(qkv), geometry, *cache, _batch(batch), out.data_ptr()))
         return Activations(out)
 
-    def recur(self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch) -> Activations:
+    def recur(
+        self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch, journal: Tensor | None = None
+    ) -> Activations:
         if layer.heads % layer.groups:
             raise StrataError(f"{layer.heads} recurrent heads do not divide into {layer.groups} groups")
         if x.shape[1] != (width := layer.width + layer.channels + layer.heads * (1 + layer.delta_rule)):
             raise ValueError(f"a recurrence of width {width} cannot take rows of {x.shape[1]}")
         out = self._empty(len(x), layer.width)
-        sizes = layer.heads, layer.groups, layer.key_size, layer.value_size
-        tensors = layer.taps, layer.tap_bias, layer.step_bias, layer.rates, layer.skip, layer.norm
-        recurrence = native.Recurrence(layer.delta_rule, *sizes, *map(address, tensors), layer.eps)
-        states = (
-            _states(history, (CONVOLUTION_TAPS - 1) * layer.channels),
-            _states(memory, layer.width * layer.key_size),
-        )
-        self._submit(native.recur(address(x), recurrence, *states, _batch(batch), out.data_ptr()))
+        recurrence = _recurrence(layer, history, memory, journal)
+        self._submit(native.recur(address(x), *recurrence, _batch(batch), out.data_ptr()))
         return Activations(out)
+
+    def commit(self, layers: Sequence[Tentative], batch: Batch, sequences: Sequences) -> None:
+        where = _batch(batch), _sequences(sequences)
+        for layer in layers:
+            self._submit(native.commit(*_recurrence(*layer), *where))
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
         (rows, columns), experts, used = logits.shape, routing.experts, routing.used
@@ -209,6 +244,12 @@ class CpuKernels(Kernels):
         return out
 
     def sample(self, logits: Tensor, batch: Batch, sequences: Sequences) -> Tensor:
-        drawn, vocab = self._empty(len(batch.outputs), dtype=np.int32), logits.shape[1]
-        self._submit(native.sample(address(logits), vocab, _batch(batch), _sequences(sequences), drawn.data_ptr()))
+        drawn = self._empty(len(batch.outputs), dtype=np.int32)
+        self._submit(native.sample(address(logits), _batch(batch), _sequences(sequences), drawn.data_ptr()))
         return drawn
+
+    def propose(self, logits: Tensor, ids: Tensor, batch: Batch, sequences: Sequences) -> None:
+        self._submit(native.propose(address(logits), *_ints(ids), len(ids), _batch(batch), _sequences(sequences)))
+
+    def look_up(self, batch: Batch, sequences: Sequences) -> None:
+        self._submit(native.look_up(_batch(batch), _sequences(sequences)))

@@ -1,6 +1,6 @@
 """The forms in which kernels hand activations to matrix products.
 
-Up to MATVEC_ROWS rows are float32, with int8 codes, a scale for each 32 and a sum for each 16. More rows are float16.
+A few rows (`matvec_rows`) are float32, with int8 codes, a scale for each 32 and a sum for each 16. More are float16.
 A row of codes holds its even runs of 16 and then its odd ones, so that the loads of neighbouring threads are adjacent.
 """
 
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from strata.kernels.interface import Activation, Activations
 
-MATVEC_ROWS = 8
+MATVEC_ROWS = 32
 SWIGLU = tl.constexpr(Activation.SWIGLU.value)
 RELU2 = tl.constexpr(Activation.RELU2.value)
 
@@ -50,7 +50,8 @@ def emit(
     tl.store(out[0] + row * WIDTH + columns, narrowed(x, out[0]), columns < end)
     if len(out) > 1:
         blocks = tl.reshape(x, (COUNT // 32, 32))
-        scale = tl.max(tl.abs(blocks), 1) / 127
+        # With 13 bits in a scale, the sums below are exact, and so the same in whatever order a kernel takes them.
+        scale = ((tl.max(tl.abs(blocks), 1) / 127).to(tl.int32, bitcast=True) & -2048).to(tl.float32, bitcast=True)
         codes = tl.floor(blocks / tl.maximum(scale, 1e-30)[:, None] + 0.5)
         sums = tl.sum(tl.reshape(codes * scale[:, None], (COUNT // 16, 16)), 1)
         block, run = start // 32 + tl.arange(0, COUNT // 32), start // 16 + tl.arange(0, COUNT // 16)

@@ -2,9 +2,10 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from strata.kernels.gpu.activations import emit, saturate
-from strata.kernels.gpu.intrinsics import await_inputs
+from strata.kernels.gpu.intrinsics import INTERPRETED, await_inputs
 from strata.kernels.interface import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -54,14 +55,17 @@ def attend_pages(
     last: tl.tensor, PAGE_STRIDE: tl.constexpr, SIZE: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Online softmax in base 2. Returns the weighted sum of values, the top score and the sum of weights."""
-    token, channel = tl.arange(0, PAGE), tl.arange(0, q.shape[1])[None, :]
+    PARTS: tl.constexpr = 1 if INTERPRETED or cuda_capability_geq(8) else 4  # Turing's shared memory holds no page
+    TOKENS: tl.constexpr = PAGE // PARTS
+    token, channel = tl.arange(0, TOKENS), tl.arange(0, q.shape[1])[None, :]
     total = tl.zeros(q.shape, tl.float32)
     top, mass = tl.full((q.shape[0],), -1e30, tl.float32), tl.zeros((q.shape[0],), tl.float32)
-    for index in range(first, last):
-        at = head_pages + tl.load(table + index).to(tl.int64) * PAGE_STRIDE + token[:, None] * SIZE + channel
+    for index in range(first * PARTS, last * PARTS):
+        part = tl.load(table + index // PARTS).to(tl.int64) * PAGE_STRIDE + index % PARTS * (TOKENS * SIZE)
+        at = head_pages + part + token[:, None] * SIZE + channel
         keys, values = tl.load(at, channel < SIZE, 0.0), tl.load(at + PAGE * SIZE, channel < SIZE, 0.0)
         scores = tl.dot(q, tl.trans(keys)) * (scale * LOG2_E)
-        scores = tl.where(token[None, :] <= positions - index * PAGE, scores, -float("inf"))
+        scores = tl.where(token[None, :] <= positions - index * TOKENS, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shares, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         total = tl.dot(shares.to(tl.float16), values, total * decay[:, None])

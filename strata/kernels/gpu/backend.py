@@ -1,6 +1,6 @@
 """The kernel interface on the GPU: allocates results, and picks kernels and grids."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
-from strata.kernels.gpu import attention, gemm, matvec, recurrence, rowwise, sampling
+from strata.kernels.gpu import attention, drafting, gemm, matvec, mma, recurrence, rowwise, sampling
 from strata.kernels.gpu.activations import MATVEC_ROWS, allocate, pointers
 from strata.kernels.gpu.formats import upload
 from strata.kernels.gpu.launcher import Launcher
-from strata.kernels.gpu.tiles import CUBLAS_ROWS, FLOAT_TYPES, Tiles
+from strata.kernels.gpu.tiles import FLOAT_TYPES, Tiles
 from strata.kernels.interface import (
     Activation,
     Activations,
@@ -25,6 +25,7 @@ from strata.kernels.interface import (
     Routing,
     Sequences,
     T,
+    Tentative,
     Weight,
 )
 from strata.weights.stored import StoredTensor
@@ -52,6 +53,7 @@ def stack(weight: Weight) -> Stack:
 
 class GpuKernels(Kernels):
     reads_file_layout = False
+    matvec_rows = MATVEC_ROWS  # up to this many rows, each has the bits that it would have alone
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -61,7 +63,7 @@ class GpuKernels(Kernels):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def activations(self, rows: int, width: int) -> Activations:
-        return allocate(rows, width, rows <= MATVEC_ROWS, self.device)
+        return allocate(rows, width, rows <= self.matvec_rows, self.device)
 
     def place(self, *stored: StoredTensor) -> tuple[Weight, ...]:
         weights = []
@@ -90,8 +92,10 @@ class GpuKernels(Kernels):
         return self.launch.record(step)
 
     def feed(self, batch: Batch, sequences: Sequences) -> None:
-        state = sequences.tokens, sequences.lengths, sequences.ended
-        self.launch(rowwise.feed, (len(batch.tokens),), batch.tokens, batch.positions, batch.slots, *state, num_warps=1)
+        self.launch(
+            drafting.feed, (len(batch.spans),), batch.tokens, batch.positions, batch.slots, batch.ranks, batch.spans,
+            sequences.tokens, sequences.lengths, sequences.ended, sequences.proposals, num_warps=1,
+        )  # fmt: skip
 
     def embed(self, table: Weight, tokens: Tensor, scale: float) -> Tensor:
         out, block = self.empty(len(tokens), table.width), 1024
@@ -108,15 +112,35 @@ class GpuKernels(Kernels):
         updates: tuple[Tensor, ...] = (),
         scale: float = 1.0,
         pick: Tensor | None = None,
+        centred: bool = False,
     ) -> Activations:
         rows, width = len(residual if pick is None else pick), len(weight)
         out, block = self.activations(rows, width), max(128, next_power_of_2(width))
         parts = tuple(update.numel() // residual.numel() for update in updates)
         self.launch(
-            rowwise.norm, (rows,), pointers(out), residual, weight, float(eps), updates, float(scale), pick, parts,
-            width, block, num_warps=min(16, block // 128),
+            rowwise.norm, (rows,), pointers(out), residual, weight, float(eps), updates, float(scale), pick, centred,
+            parts, width, block, num_warps=min(16, block // 128),
         )  # fmt: skip
         return out
+
+    def pair(
+        self, x: Tensor, hidden: Activations, before: Tensor, norms: Tensor, eps: float, batch: Batch
+    ) -> Activations:
+        (rows, width), block = x.shape, max(128, next_power_of_2(x.shape[1]))
+        aligned = width % 32 == 0  # or blocks of codes would straddle programs
+        out = self.activations(rows, 2 * width) if aligned else Activations(self.empty(rows, 2 * width))
+        self.launch(
+            drafting.pair, (rows, 2), pointers(out), x, hidden.values, before, norms, float(eps), batch.slots,
+            before.stride(0), width, block, num_warps=min(16, block // 128),
+        )  # fmt: skip
+        return out if aligned else self.activate(out.values, Activation.IDENTITY)
+
+    def keep(self, hidden: Activations, target: Tensor, batch: Batch, sequences: Sequences) -> None:
+        width = hidden.values.shape[1]
+        self.launch(
+            drafting.keep, (len(batch.spans), cdiv(width, 1024)), target, hidden.values, batch.spans, batch.slots,
+            batch.ranks, sequences.kept, target.stride(0), width, 1024,
+        )  # fmt: skip
 
     def shuffled(self, x: Activations, weight: Weight) -> Tensor:
         if weight.type in FLOAT_TYPES:
@@ -132,11 +156,12 @@ class GpuKernels(Kernels):
         out, start = self.empty(rows, total), 0
         for weight in weights:
             shape = (total, start, *describe(weight))
-            if rows <= MATVEC_ROWS:
+            if rows <= self.matvec_rows:
                 tile = self.tiles.matvec(weight, rows)
-                grid = (cdiv(weight.outputs, tile["TILE"]), min(rows, 1))
-                self.launch(matvec.matvec, grid, out, pointers(x), weight.data, *shape, rows, **tile)
-            elif next_power_of_2(rows) >= CUBLAS_ROWS and weight.type not in FLOAT_TYPES:
+                kernel = mma.matvec_mma if "EARLY" in tile else matvec.matvec
+                where = matvec.grid(rows, weight.outputs, tile)
+                self.launch(kernel, where, out, pointers(x), weight.data, rows, *shape, **tile)
+            elif next_power_of_2(rows) >= self.tiles.cublas_rows and weight.type not in FLOAT_TYPES:
                 halves = self.empty(weight.outputs, weight.width, dtype=torch.float16)
                 grid = (cdiv(weight.width, 1024), cdiv(weight.outputs, 4))
                 self.launch(gemm.unpack_matrix, grid, halves, weight.data, *describe(weight), 4, 1024)
@@ -151,7 +176,7 @@ class GpuKernels(Kernels):
 
     def activate(self, x: Tensor, activation: Activation, gates: Tensor | None = None) -> Activations:
         rows, parts, width = len(x), x.shape[1:-1].numel(), x.shape[-1] // (1 + activation.gated)
-        out, block = self.activations(rows, width), 128 if rows <= MATVEC_ROWS else 1024
+        out, block = self.activations(rows, width), 128 if rows <= self.matvec_rows else 1024
         self.launch(
             rowwise.activate, (rows, cdiv(width, block)), pointers(out), x, gates,
             0 if gates is None else gates.shape[1], activation.value, parts, width, block,
@@ -170,8 +195,10 @@ class GpuKernels(Kernels):
             heads.frequencies, heads.norms, float(heads.eps), *where, *cache, *shape, pairs, heads.adjacent_pairs,
             heads.queries * heads.gated, together,
         )  # fmt: skip
+        if not heads.queries:
+            return out
 
-        short, gates = rows if rows <= MATVEC_ROWS else batch.short_rows, qkv if heads.gated else None
+        short, gates = rows if rows <= self.matvec_rows else batch.short_rows, qkv if heads.gated else None
         splits, group = self.tiles.context_splits(heads.keys), max(16, next_power_of_2(heads.queries // heads.keys))
         partials = self.empty(short, splits, width), self.empty(short, splits, heads.queries)
         self.launch(
@@ -191,27 +218,31 @@ class GpuKernels(Kernels):
             )  # fmt: skip
         return out
 
-    def recur(self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch) -> Activations:
+    def recur(
+        self, x: Tensor, layer: Recurrence, history: Tensor, memory: Tensor, batch: Batch, journal: Tensor | None = None
+    ) -> Activations:
+        journal = memory if journal is None else journal  # never touched, but the kernels round as they do with one
+        noting = batch.ranks, journal, journal.stride(0)
         rows, spans, layout = len(x), len(batch.spans), recurrence.layout(layer)
-        few, where = rows <= MATVEC_ROWS, (batch.spans, batch.slots)
+        few, where = rows <= self.matvec_rows, (batch.spans, batch.slots)
         mixed = self.empty(rows, layer.channels, dtype=torch.float32 if few else torch.float16)
         size, together = layer.key_size if layer.delta_rule else 128, 4 if few else 16
         self.launch(
             recurrence.convolve, (cdiv(layer.channels, size), cdiv(batch.longest, together), spans), mixed, x,
-            layer.taps, layer.tap_bias, history, *where, history.stride(0), layout, size, together,
+            layer.taps, layer.tap_bias, history, *where, history.stride(0), *noting, layout, size, together,
         )  # fmt: skip
 
         read, keys = self.empty(rows, layer.width), max(16, next_power_of_2(layer.key_size))
         inputs, state = (x, mixed, layer.step_bias, layer.rates, *where, layout), (layer.skip, memory, memory.stride(0))
         short, tile = spans if few else batch.short_spans, self.tiles.step_rows(layer.value_size)
         grid = (cdiv(layer.value_size, tile["VALUES"]), layer.heads, short)
-        self.launch(recurrence.step_rows, grid, read, *inputs, *state, keys, **tile)
+        self.launch(recurrence.step_rows, grid, read, *inputs, *state, *noting, **tile)
         if short < spans:
             chunk, inverses = recurrence.CHUNK.value, None
             if layer.delta_rule:
                 inverses = self.empty(rows, layer.heads, chunk, dtype=torch.float16)
                 grid = (layer.heads, cdiv(batch.longest, chunk), spans - short)
-                self.launch(recurrence.solve_chunks, grid, inverses, *inputs, short, keys)
+                self.launch(recurrence.solve_chunks, grid, inverses, *inputs, short, keys, **self.tiles.solve_chunks())
             tile = self.tiles.scan_chunks(layer.value_size)
             grid = (cdiv(layer.value_size, tile["VALUES"]), layer.heads, spans - short)
             self.launch(recurrence.scan_chunks, grid, read, *inputs, *state, inverses, short, keys, **tile)
@@ -224,6 +255,19 @@ class GpuKernels(Kernels):
             batch.slots, layout, size, block, num_warps=min(8, cdiv(block, 128)),
         )  # fmt: skip
         return out if aligned else self.activate(out.values, Activation.IDENTITY)
+
+    def commit(self, layers: Sequence[Tentative], batch: Batch, sequences: Sequences) -> None:
+        (layer, history, memory, journal), last = layers[0], layers[-1]
+        gaps = [
+            (b.data_ptr() - a.data_ptr()) // 4 // max(1, len(layers) - 1)
+            for a, b in zip(layers[0][2:], last[2:], strict=True)
+        ]
+        tile = self.tiles.replay(layer.value_size)
+        self.launch(
+            recurrence.replay, (layer.heads * cdiv(layer.value_size, tile["VALUES"]), len(layers), len(batch.spans)),
+            history, memory, journal, batch.spans, batch.slots, batch.ranks, sequences.kept, recurrence.layout(layer),
+            (memory.stride(0), gaps[0], journal.stride(0), gaps[1]), **tile,
+        )  # fmt: skip
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
         (rows, stride), used = logits.shape, routing.used
@@ -247,13 +291,13 @@ class GpuKernels(Kernels):
         (rows, used), routes, count = ids.shape, ids.numel(), count or len(experts.up.data)
         gate, up, down = experts.gate, experts.up, experts.down
         out, first = self.empty(rows, used, down.outputs), (gate and stack(gate), stack(up), experts.activation.value)
-        if rows <= MATVEC_ROWS:
+        if rows <= self.matvec_rows:
             inner = pointers(allocate(routes, up.outputs, True, self.device))
             for slots in passes:
                 tile = self.tiles.expert_up(up, next_power_of_2(rows) * used)
                 grid = (routes, cdiv(up.outputs, tile["TILE"]))
                 self.launch(matvec.expert_up, grid, inner, pointers(x), ids, slots, *first, used, **tile)
-                tile = self.tiles.expert_down(down)
+                tile = self.tiles.expert_down(down, next_power_of_2(rows) * used)
                 grid = (routes, cdiv(down.outputs, tile["TILE"]))
                 self.launch(matvec.expert_down, grid, out, inner, ids, slots, weights, stack(down), **tile)
             return out
@@ -272,40 +316,48 @@ class GpuKernels(Kernels):
                 self.launch(kernel, grid, target, *args, *groups, slots, routes, used, count, **tile)
         return out
 
-    def sample(self, logits: Tensor, batch: Batch, sequences: Sequences) -> Tensor:
-        (rows, vocab), s = logits.shape, sequences
-        chunks = cdiv(vocab, sampling.CHUNK.value)
+    def draw(self, logits: Tensor, ids: Tensor | None, batch: Batch, s: Sequences) -> tuple[Tensor, Tensor]:
+        """The best noisy score in each chunk of each row, and its token."""
+        (rows, columns), where = logits.shape, (batch.outputs, batch.slots)
+        chunks = cdiv(columns, sampling.CHUNK.value)
         groups = chunks * sampling.CHUNK.value // sampling.GROUP.value
-        where = batch.outputs, batch.slots
         scores, candidates = (self.empty(rows, chunks, sampling.CHUNK.value) for _ in range(2))
-        summary, listed = (
-            (self.empty(rows, groups), self.empty(rows, groups)),
-            self.empty(rows, groups, dtype=torch.int32),
-        )
+        summary, listed = [self.empty(rows, groups) for _ in range(2)], self.empty(rows, groups, dtype=torch.int32)
         best = self.empty(rows, chunks), self.empty(rows, chunks, dtype=torch.int32)
-        cutoffs, drawn = (self.empty(rows, dtype=torch.int32) for _ in range(2))
+        cutoffs = self.empty(rows, dtype=torch.int32)
         self.launch(
-            sampling.score,
-            (rows, chunks),
-            scores,
-            *summary,
-            logits,
-            *where,
-            s.settings,
-            s.counts,
-            s.bias,
-            vocab,
-            groups,
-        )
+            sampling.score, (rows, chunks), scores, *summary, logits, ids, *where, batch.ranks, s.settings, s.counts,
+            s.bias, s.proposals, s.masked, s.masks, s.bias.shape[1], columns, groups,
+        )  # fmt: skip
         self.launch(
             sampling.find_cutoff, (rows,), cutoffs, candidates, listed, scores, *summary, *where, s.settings, s.top_k,
-            vocab, groups, num_warps=8,
+            columns, groups, num_warps=8,
         )  # fmt: skip
         self.launch(
-            sampling.draw, (rows, chunks), *best, scores, cutoffs, *where, batch.positions, s.settings, s.seeds, groups
-        )
+            sampling.draw, (rows, chunks), *best, scores, cutoffs, *where, ids, batch.positions, s.settings, s.seeds,
+            columns, groups,
+        )  # fmt: skip
+        return best
+
+    def sample(self, logits: Tensor, batch: Batch, sequences: Sequences) -> Tensor:
+        s, drawn = sequences, self.empty(len(logits), dtype=torch.int32)
+        best = self.draw(logits, None, batch, s)
         self.launch(
-            sampling.commit, (rows,), drawn, *best, *where, batch.positions, s.tokens, s.lengths, s.ended,
-            s.stop_tokens, s.counts, vocab, chunks, s.stop_tokens.shape[1], num_warps=1,
+            sampling.accept, (len(logits),), drawn, *best, batch.outputs, batch.slots, batch.ranks, batch.tokens,
+            batch.positions, s.tokens, s.lengths, s.ended, s.kept, s.stop_tokens, s.counts, s.history,
+            s.history.shape[1], s.bias.shape[1], best[0].shape[1], s.stop_tokens.shape[1],
         )  # fmt: skip
         return drawn
+
+    def propose(self, logits: Tensor, ids: Tensor, batch: Batch, sequences: Sequences) -> None:
+        best = self.draw(logits, ids, batch, sequences)
+        self.launch(
+            sampling.propose, (len(logits),), sequences.proposals, *best, batch.slots, batch.ranks,
+            sequences.bias.shape[1], best[0].shape[1], num_warps=1,
+        )  # fmt: skip
+
+    def look_up(self, batch: Batch, sequences: Sequences) -> None:
+        self.launch(
+            drafting.look_up, (len(batch.spans),), sequences.proposals, sequences.history, sequences.lengths,
+            batch.spans, batch.slots, sequences.history.stride(0), 2048, num_warps=16,
+        )  # fmt: skip

@@ -19,8 +19,11 @@ class Launcher:
         self.mode = "run"  # or "compile", or "skip"
         self.after_join = False  # the next kernel also follows another stream, and must not start early
         self.overlap = cuda_capability_geq(9)  # see `await_inputs`
+        self.trace: list[tuple[str, dict[str, Any]]] | None = None  # if a list, it gets each launch's name and options
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        if self.trace is not None:
+            self.trace.append((kernel.fn.__name__, dict(options)))
         if all(grid) and self.mode != "skip":
             early, self.after_join = self.overlap and not self.after_join, False
             options |= {"launch_pdl": early, "enable_fp_fusion": True}

@@ -2,6 +2,7 @@
 
 Short spans go token by token. Long ones go by chunks on tensor cores: within a chunk, the recurrence is an attention
 whose weights decay. The delta rule first solves a triangular system for what each token writes, for all chunks at once.
+A row of the journal is a token's raw channels, then what it writes, its keys and each head's decay.
 """
 
 from typing import NamedTuple
@@ -10,11 +11,13 @@ import triton
 import triton.language as tl
 
 from strata.kernels.gpu.activations import emit, narrowed, saturate, silu
+from strata.kernels.gpu.drafting import open_span
 from strata.kernels.gpu.intrinsics import await_inputs
 from strata.kernels.interface import CONVOLUTION_TAPS, Recurrence
 
 TAPS = tl.constexpr(CONVOLUTION_TAPS)
 CHUNK = tl.constexpr(64)
+STRIP = tl.constexpr(32)
 LEAST_LOG_DECAY = tl.constexpr(-30.0)  # forgets as well as anything lower, and keeps running sums precise
 
 
@@ -32,6 +35,7 @@ class Layout(NamedTuple):
     queries_at: tl.constexpr
     keys_at: tl.constexpr
     values_at: tl.constexpr
+    journal_row: tl.constexpr
 
 
 def layout(layer: Recurrence) -> Layout:
@@ -39,33 +43,40 @@ def layout(layer: Recurrence) -> Layout:
     sizes = layer.delta_rule, layer.heads, layer.groups, layer.key_size, layer.value_size, width, layer.channels
     row = width + layer.channels + layer.heads * (1 + layer.delta_rule)
     starts = (0, keys, 2 * keys) if layer.delta_rule else (width + keys, width, 0)
-    return Layout(*map(tl.constexpr, (*sizes, row, *starts)))
+    return Layout(*map(tl.constexpr, (*sizes, row, *starts, layer.journal_row)))
 
 
 @triton.jit
-def open_span(spans: tl.tensor, slots: tl.tensor, span: tl.tensor) -> tuple:
-    """Its first row, its count and its slot. Padding has the count 0."""
-    first = tl.load(spans + 2 * span)
-    slot = tl.load(slots + first)
-    return first.to(tl.int64), tl.where(slot < 0, 0, tl.load(spans + 2 * span + 1)), slot.to(tl.int64)
-
-
-@triton.jit
-def raw_inputs(rows: tl.tensor, history: tl.tensor, offset: tl.tensor, inside: tl.tensor, L: tl.tuple) -> tl.tensor:
+def raw_inputs(
+    rows: tl.tensor, history: tl.tensor, offset: tl.tensor, inside: tl.tensor, STRIDE: tl.constexpr, L: tl.tuple
+) -> tl.tensor:
     """Negative offsets reach back into the history."""
-    return tl.load(tl.where(offset < 0, history + (offset + TAPS - 1) * L.channels, rows + offset * L.row), inside, 0.0)
+    at = tl.where(offset < 0, history + (offset + TAPS - 1) * L.channels, rows + offset * STRIDE)
+    return tl.load(at, inside, 0.0)
+
+
+@triton.jit
+def advance_history(
+    rows: tl.tensor, history: tl.tensor, count: tl.tensor, real: tl.tensor, STRIDE: tl.constexpr, L: tl.tuple
+) -> None:
+    age = tl.arange(0, TAPS)[:, None]
+    latest = raw_inputs(rows, history, count + age + 1 - TAPS, real & (age < TAPS - 1), STRIDE, L)
+    tl.debug_barrier()
+    tl.store(history + age * L.channels, latest, real & (age < TAPS - 1))
 
 
 @triton.jit
 def convolve(
     mixed: tl.tensor, x: tl.tensor, taps: tl.tensor, bias: tl.tensor, history: tl.tensor, spans: tl.tensor,
-    slots: tl.tensor, SLOT_STRIDE: tl.constexpr, L: tl.tuple, SIZE: tl.constexpr, ROWS: tl.constexpr,
+    slots: tl.tensor, SLOT_STRIDE: tl.constexpr, ranks: tl.tensor, journal: tl.tensor, JOURNAL_STRIDE: tl.constexpr,
+    L: tl.tuple, SIZE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """ROWS rows of SIZE channels: for DeltaNet one head, so that queries and keys can be given unit length here."""
     member, start = tl.arange(0, triton.next_power_of_2(SIZE))[None, :], tl.program_id(1) * ROWS
     channel, offset = tl.program_id(0) * SIZE + member, (start + tl.arange(0, ROWS))[:, None]
     real = (member < SIZE) & (channel < L.channels)
     first, count, slot = open_span(spans, slots, tl.program_id(2))
+    tentative = tl.load(ranks + first) > 0
     await_inputs()
     if start < count:
         rows, past = x + first * L.row + L.width + channel, history + slot * SLOT_STRIDE + channel
@@ -73,18 +84,17 @@ def convolve(
         total = tl.zeros(inside.shape, tl.float32)
         for tap in tl.static_range(TAPS):
             weight = tl.load(taps + tap * L.channels + channel, real, 0.0)
-            total += weight * raw_inputs(rows, past, offset + tap + 1 - TAPS, inside, L)
+            raw = raw_inputs(rows, past, offset + tap + 1 - TAPS, inside, L.row, L)
+            total += weight * raw
         total = silu(total if bias is None else total + tl.load(bias + channel, real, 0.0))
         if L.delta_rule:
             unit = total * tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) + 1e-6)
             total = tl.where(channel < L.values_at, unit, total)
         tl.store(mixed + (first + offset) * L.channels + channel, narrowed(total, mixed), inside)
-        if start == 0:  # the only program that reads these channels' history
-            age = tl.arange(0, TAPS)[:, None]
-            kept = real & (age < TAPS - 1)
-            latest = raw_inputs(rows, past, count + age + 1 - TAPS, kept, L)
-            tl.debug_barrier()
-            tl.store(past + age * L.channels, latest, kept)
+        if tentative:
+            tl.store(journal + slot * JOURNAL_STRIDE + offset * L.journal_row + channel, raw, inside)
+        elif start == 0:  # the only program that reads these channels' history
+            advance_history(rows, past, count, real, L.row, L)
 
 
 @triton.jit
@@ -117,30 +127,111 @@ def finish(out: tl.tensor, values: tl.tensor, skip: tl.tensor, head: tl.tensor, 
 
 
 @triton.jit
+def load_strips(at: tl.tensor, inside: tl.tensor, L: tl.tuple) -> tuple:
+    """A vector along the keys, for each value, in strips: few threads then share a value, and its sums are quick."""
+    key = tl.arange(0, STRIP)[None, :]
+    strips: tl.tuple = ()
+    for start in tl.static_range(0, L.key_size, STRIP):
+        strips += (tl.load(at + start + key, inside & (start + key < L.key_size), 0.0).to(tl.float32),)
+    return strips
+
+
+@triton.jit
+def store_strips(at: tl.tensor, strips: tl.tuple, inside: tl.tensor, L: tl.tuple) -> None:
+    for index in tl.static_range(len(strips)):
+        key = index * STRIP + tl.arange(0, STRIP)[None, :]
+        tl.store(at + key, strips[index], inside & (key < L.key_size))
+
+
+@triton.jit
+def recall(memory: tl.tuple, key: tl.tuple) -> tl.tensor:
+    total = memory[0] * key[0]
+    for index in tl.static_range(1, len(memory)):
+        total = tl.fma(memory[index], key[index], total)
+    return tl.sum(total, 1, keep_dims=True)
+
+
+@triton.jit
+def write(memory: tl.tuple, decay: tl.tensor, written: tl.tensor, key: tl.tuple) -> tuple:
+    """Every rounding is spelled out, so that a replay gives the same bits."""
+    strips: tl.tuple = ()
+    for index in tl.static_range(len(memory)):
+        strips += (tl.fma(written, key[index], memory[index] * decay),)
+    return strips
+
+
+@triton.jit
+def read_token(
+    x: tl.tensor, mixed: tl.tensor, step_bias: tl.tensor, rates: tl.tensor, row: tl.tensor, head: tl.tensor,
+    group: tl.tensor, column: tl.tensor, valued: tl.tensor, L: tl.tuple,
+) -> tuple:  # fmt: skip
+    """Its key, value, decay and strength."""
+    k = load_strips(mixed + row * L.channels + L.keys_at + group, valued, L)
+    v = tl.load(mixed + row * L.channels + L.values_at + column, valued, 0.0).to(tl.float32)
+    log_decay, strength = gates(x, step_bias, rates, row, row >= 0, head, L)
+    return k, v, tl.exp(log_decay), strength
+
+
+@triton.jit
 def step_rows(
     out: tl.tensor, x: tl.tensor, mixed: tl.tensor, step_bias: tl.tensor, rates: tl.tensor, spans: tl.tensor,
-    slots: tl.tensor, L: tl.tuple, skip: tl.tensor, memories: tl.tensor, SLOT_STRIDE: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    slots: tl.tensor, L: tl.tuple, skip: tl.tensor, memories: tl.tensor, SLOT_STRIDE: tl.constexpr, ranks: tl.tensor,
+    journal: tl.tensor, JOURNAL_STRIDE: tl.constexpr, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, key = tl.program_id(1), tl.arange(0, KEYS)[None, :]
-    value = (tl.program_id(0) * VALUES + tl.arange(0, VALUES))[:, None]
-    column, keyed, valued = head * L.value_size + value, key < L.key_size, value < L.value_size
+    head, value = tl.program_id(1), (tl.program_id(0) * VALUES + tl.arange(0, VALUES))[:, None]
+    column, valued = head * L.value_size + value, value < L.value_size
+    group = group_start(head, L) + tl.zeros_like(value)  # for each value, so that keys lie as the memory does
     first, count, slot = open_span(spans, slots, tl.program_id(2))
-    at, inside = memories + slot * SLOT_STRIDE + column * L.key_size + key, keyed & valued & (count > 0)
-    memory = tl.load(at, inside, 0.0)
+    at = memories + slot * SLOT_STRIDE + column * L.key_size
+    memory, tentative = load_strips(at, valued & (count > 0), L), tl.load(ranks + first) > 0
     await_inputs()
+    if count == 0:
+        return
+    token = read_token(x, mixed, step_bias, rates, first, head, group, column, valued, L)
     for offset in range(count):
-        row = first + offset
-        source = mixed + row * L.channels
-        q = tl.load(source + L.queries_at + group_start(head, L) + key, keyed, 0.0).to(tl.float32)
-        k = tl.load(source + L.keys_at + group_start(head, L) + key, keyed, 0.0).to(tl.float32)
-        v = tl.load(source + L.values_at + column, valued, 0.0).to(tl.float32)
-        log_decay, strength = gates(x, step_bias, rates, row, offset < count, head, L)
-        memory *= tl.exp(log_decay)
-        written = v - tl.sum(memory * k, 1, keep_dims=True) if L.delta_rule else v
-        memory += strength * written * k
-        tl.store(out + row * L.width + column, finish(tl.sum(memory * q, 1, keep_dims=True), v, skip, head, L), valued)
-    tl.store(at, memory, inside)
+        row, entry = first + offset, journal + slot * JOURNAL_STRIDE + offset * L.journal_row + L.channels
+        k, v, decay, strength = token
+        q = load_strips(mixed + row * L.channels + L.queries_at + group, valued, L)
+        following = tl.minimum(row + 1, first + count - 1)  # its loads overlap this token's sums
+        token = read_token(x, mixed, step_bias, rates, following, head, group, column, valued, L)
+        written = strength * (tl.fma(recall(memory, k), -decay, v) if L.delta_rule else v)
+        memory = write(memory, decay, written, k)
+        tl.store(out + row * L.width + column, finish(recall(memory, q), v, skip, head, L), valued)
+        if tentative:
+            tl.store(entry + column, written, valued)
+            if tl.program_id(0) == 0:
+                store_strips(entry + L.width + group, k, value == 0, L)
+                tl.store(entry + L.width + L.groups * L.key_size + head, decay)
+    store_strips(at, memory, valued & ~tentative, L)
+
+
+@triton.jit
+def replay(
+    histories: tl.tensor, memories: tl.tensor, journals: tl.tensor, spans: tl.tensor, slots: tl.tensor,
+    ranks: tl.tensor, kept: tl.tensor, L: tl.tuple, STRIDES: tl.constexpr, VALUES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Commits a window in all layers at once. STRIDES is by slot and by layer, for the state and then the journal."""
+    TILES: tl.constexpr = triton.cdiv(L.value_size, VALUES)
+    head, layer = tl.program_id(0) // TILES, tl.program_id(1).to(tl.int64)
+    value = (tl.program_id(0) % TILES * VALUES + tl.arange(0, VALUES))[:, None]
+    column, valued = head * L.value_size + value, value < L.value_size
+    first, count, slot = open_span(spans, slots, tl.program_id(2))
+    tentative = (count > 0) & (tl.load(ranks + first) > 0)
+    state, journal = slot * STRIDES[0] + layer * STRIDES[1], journals + slot * STRIDES[2] + layer * STRIDES[3]
+    at = memories + state + column * L.key_size
+    memory = load_strips(at, valued & tentative, L)
+    await_inputs()
+    if tentative:
+        count = tl.load(kept + slot)
+        for offset in range(count):
+            entry = journal + offset * L.journal_row + L.channels
+            k = load_strips(entry + L.width + group_start(head, L) + tl.zeros_like(value), valued, L)
+            decay = tl.load(entry + L.width + L.groups * L.key_size + head)
+            memory = write(memory, decay, tl.load(entry + column, valued, 0.0), k)
+        store_strips(at, memory, valued, L)
+        SHARE: tl.constexpr = triton.next_power_of_2(triton.cdiv(L.channels, L.heads * TILES))
+        channel = tl.program_id(0) * SHARE + tl.arange(0, SHARE)[None, :]
+        advance_history(journal + channel, histories + state + channel, count, channel < L.channels, L.journal_row, L)
 
 
 @triton.jit
@@ -202,8 +293,9 @@ def scan_chunks(
             written = tl.dot(inverse, saturate(strength[:, None] * (v - tl.exp(so_far)[:, None] * tl.dot(k, before))))
         else:
             written = strength[:, None] * v
-        shares = saturate(tl.dot(q, tl.trans(k)) * decays_between(so_far))
-        result = tl.dot(shares, saturate(written), tl.exp(so_far)[:, None] * tl.dot(q, before))
+        decays = decays_between(so_far)  # first, since q and k fill Turing's shared memory
+        carried = tl.exp(so_far)[:, None] * tl.dot(q, before)
+        result = tl.dot(saturate(tl.dot(q, tl.trans(k)) * decays), saturate(written), carried)
         tl.store(out + row[:, None] * L.width + column, finish(result, v, skip, head, L), present & valued)
         memory = tl.dot(tl.trans(k), saturate(written * tl.exp(whole - so_far)[:, None]), memory * tl.exp(whole))
     tl.store(at, memory, held)

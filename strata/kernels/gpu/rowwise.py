@@ -9,20 +9,6 @@ from strata.kernels.gpu.intrinsics import await_inputs
 
 
 @triton.jit
-def feed(
-    tokens: tl.tensor, positions: tl.tensor, slots: tl.tensor, last: tl.tensor, lengths: tl.tensor, ended: tl.tensor
-) -> None:
-    row = tl.program_id(0)
-    await_inputs()
-    token, slot = tl.load(tokens + row), tl.load(slots + row)
-    tl.debug_barrier()
-    if token < 0:
-        tl.store(tokens + row, tl.load(last + slot))
-        tl.store(positions + row, tl.load(lengths + slot))
-        tl.store(slots + row, -1, tl.load(ended + slot) != 0)
-
-
-@triton.jit
 def embed(
     out: tl.tensor, tokens: tl.tensor, table: tl.tensor, scale: float, TYPE: tl.constexpr, WIDTH: tl.constexpr,
     STRIDE: tl.constexpr, BLOCK: tl.constexpr,
@@ -48,7 +34,7 @@ def sum_parts(
 @triton.jit
 def norm(
     out: tl.tuple, residual: tl.tensor, weight: tl.tensor, eps: float, updates: tl.tuple, scale: float,
-    pick: tl.tensor, PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    pick: tl.tensor, CENTRED: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -58,7 +44,8 @@ def norm(
     x = tl.load(residual + row * WIDTH + columns, inside, 0.0)
     for index in tl.static_range(len(updates)):
         x += scale * sum_parts(updates[index], row, columns, inside, PARTS[index], WIDTH)
-    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * factors
+    y = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0) if CENTRED else x
+    normed = y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * factors
     if len(updates) > 0 and pick is None:  # after the sum, when every thread that holds a copy has read its own
         tl.store(residual + row * WIDTH + columns, x, inside)
     emit(out, tl.program_id(0), 0, normed, WIDTH)

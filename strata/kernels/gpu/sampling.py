@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
+from strata.kernels.gpu.drafting import WINDOW
 from strata.kernels.gpu.intrinsics import await_inputs
 from strata.kernels.gpu.rowwise import ordered
 
 GROUP = tl.constexpr(32)  # scores that share one maximum
 CHUNK = tl.constexpr(1024)  # scores of one program
+WAYS = tl.constexpr(8)  # of a search, one to a warp
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -18,41 +20,53 @@ def output_slot(outputs: tl.tensor, slots: tl.tensor) -> tuple:
 
 
 @triton.jit
+def token_of(ids: tl.tensor, column: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return column if ids is None else tl.load(ids + column, column < COLUMNS, 0)
+
+
+@triton.jit
 def score(
-    scores: tl.tensor, maxima: tl.tensor, masses: tl.tensor, logits: tl.tensor, outputs: tl.tensor, slots: tl.tensor,
-    settings: tl.tensor, counts: tl.tensor, bias: tl.tensor, VOCAB: tl.constexpr, GROUPS: tl.constexpr,
+    scores: tl.tensor, maxima: tl.tensor, masses: tl.tensor, logits: tl.tensor, ids: tl.tensor, outputs: tl.tensor,
+    slots: tl.tensor, ranks: tl.tensor, settings: tl.tensor, counts: tl.tensor, bias: tl.tensor, proposals: tl.tensor,
+    masked: tl.tensor, masks: tl.tensor, VOCAB: tl.constexpr, COLUMNS: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Applies bias, penalties and temperature, and sums up each group."""
+    """Applies mask, bias, penalties and temperature, and sums up each group."""
     index, group = tl.program_id(0), tl.program_id(1) * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
-    token = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    token, inside = token_of(ids, column, COLUMNS), column < COLUMNS
     await_inputs()
-    _, slot = output_slot(outputs, slots)
+    row, slot = output_slot(outputs, slots)
     if slot >= 0:
-        mine, inside = settings + slot * 6, token < VOCAB
-        x = tl.load(logits + index * VOCAB + token, inside, -INFINITY) + tl.load(
-            bias + slot * VOCAB + token, inside, 0.0
-        )
+        mine, ahead = settings + slot * 6, tl.maximum(tl.load(ranks + row) - 1, 0)
+        x = tl.load(logits + index * COLUMNS + column, inside, -INFINITY)
+        x += tl.load(bias + slot * VOCAB + token, inside, 0.0)
+        if ids is None and tl.load(masked + slot) != 0:
+            words = masks + (slot * WINDOW + ahead) * tl.cdiv(VOCAB, 32) + token // 32
+            x = tl.where(tl.load(words, inside, 0) >> token % 32 & 1 != 0, x, -INFINITY)
         seen, repeat, temperature = tl.load(counts + slot * VOCAB + token, inside, 0), tl.load(mine + 3), tl.load(mine)
+        for draft in range(ahead):
+            seen += tl.where(token == tl.load(proposals + slot * WINDOW + draft), 2, 0)
         x = tl.where(seen > 0, tl.where(x > 0, x / repeat, x * repeat), x)
         x -= tl.load(mine + 4) * (seen > 1) + tl.load(mine + 5) * (seen // 2)
         x /= tl.where(temperature > 0, temperature, 1.0)
+        tl.store(scores + index * GROUPS * GROUP + column, x)
+        x = tl.reshape(x, (CHUNK // GROUP, GROUP))
         top = tl.max(x, 1)
-        tl.store(scores + index * GROUPS * GROUP + token, x)
         tl.store(maxima + index * GROUPS + group, top)
         tl.store(masses + index * GROUPS + group, tl.sum(tl.exp(x - tl.maximum(top, -1e38)[:, None]), 1))
 
 
 @triton.jit
-def measure(values: tl.tensor, count: tl.tensor, floor: tl.tensor, top: tl.tensor) -> tuple:
-    """The number of values whose key is at least `floor`, and their probability mass relative to `top`."""
-    BLOCK: tl.constexpr = 2048
-    number, mass = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, count, BLOCK):
-        index = start + tl.arange(0, BLOCK)
+def measure(values: tl.tensor, count: tl.tensor, floors: tl.tensor, top: tl.tensor) -> tuple:
+    """For each floor, the number of values whose key is at least that, and their probability mass relative to `top`."""
+    BLOCK: tl.constexpr = 128
+    number, mass = tl.zeros((WAYS, BLOCK), tl.int32), tl.zeros((WAYS, BLOCK), tl.float32)
+    for start in tl.range(0, count, BLOCK, loop_unroll_factor=4):
+        index = tl.broadcast_to(start + tl.arange(0, BLOCK)[None, :], (WAYS, BLOCK))
         x = tl.load(values + index, index < count, -INFINITY)
-        kept = (ordered(x) >= floor) & (index < count)
+        kept = (ordered(x) >= floors[:, None]) & (index < count)
         number, mass = number + kept.to(tl.int32), mass + tl.where(kept, tl.exp(x - top), 0.0)
-    return tl.sum(number), tl.sum(mass)
+    return tl.sum(number, 1), tl.sum(mass, 1)
 
 
 @triton.jit
@@ -63,11 +77,13 @@ def search(
     low, high = low.to(tl.int64), ordered(top).to(tl.int64) + 1
     from_low, from_high = count, count * 0
     while (high - low > 1) & (from_low - from_high > 1):
-        middle = (low + high) >> 1
-        number, mass = measure(values, count, middle.to(tl.int32), top)
-        enough = (number >= least_number) & (mass >= least_mass)
-        low, from_low = tl.where(enough, middle, low), tl.where(enough, number, from_low)
-        high, from_high = tl.where(enough, high, middle), tl.where(enough, from_high, number)
+        step = (high - low + WAYS - 1) // WAYS
+        floors = tl.minimum(low + step * (1 + tl.arange(0, WAYS)), high)
+        number, mass = measure(values, count, floors.to(tl.int32), top)
+        enough = (number >= least_number) & (mass >= least_mass) & (floors < high)
+        low += step * tl.sum(enough.to(tl.int32))
+        high = tl.minimum(low + step, high)
+        from_low, from_high = tl.min(tl.where(enough, number, from_low)), tl.max(tl.where(enough, from_high, number))
     return low.to(tl.int32)
 
 
@@ -107,7 +123,7 @@ def find_cutoff(
             tl.debug_barrier()
             if by_number:
                 cutoff = search(candidates, groups * GROUP, cutoff, top, top_k, 0.0)
-                mass = measure(candidates, groups * GROUP, cutoff, top)[1]
+                mass = tl.max(measure(candidates, groups * GROUP, cutoff + tl.zeros((WAYS,), tl.int32), top)[1])
             if top_p < 1:
                 cutoff = search(candidates, groups * GROUP, cutoff, top, 1, top_p * mass)
         if min_p > 0:
@@ -125,14 +141,16 @@ def scramble(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def draw(
     best_scores: tl.tensor, best_tokens: tl.tensor, scores: tl.tensor, cutoffs: tl.tensor, outputs: tl.tensor,
-    slots: tl.tensor, positions: tl.tensor, settings: tl.tensor, seeds: tl.tensor, GROUPS: tl.constexpr,
+    slots: tl.tensor, ids: tl.tensor, positions: tl.tensor, settings: tl.tensor, seeds: tl.tensor,
+    COLUMNS: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
     index, chunk = tl.program_id(0), tl.program_id(1)
-    token = chunk * CHUNK + tl.arange(0, CHUNK)
+    column = chunk * CHUNK + tl.arange(0, CHUNK)
+    token = token_of(ids, column, COLUMNS)
     await_inputs()
     row, slot = output_slot(outputs, slots)
     if slot >= 0:
-        x = tl.load(scores + index * GROUPS * GROUP + token)
+        x = tl.load(scores + index * GROUPS * GROUP + column)
         if tl.load(settings + slot * 6) > 0:
             key = scramble(scramble(tl.load(seeds + slot).to(tl.uint32)) + (tl.load(positions + row) + 1).to(tl.uint32))
             bits = scramble(scramble(token.to(tl.uint32) + key) ^ key)
@@ -141,27 +159,65 @@ def draw(
             x = tl.where(ordered(x) >= tl.load(cutoffs + index), x - tl.log(wait), -INFINITY)
         best, place = tl.max(x, 0, return_indices=True)
         tl.store(best_scores + index * tl.num_programs(1) + chunk, best)
-        tl.store(best_tokens + index * tl.num_programs(1) + chunk, chunk * CHUNK + place)
+        tl.store(best_tokens + index * tl.num_programs(1) + chunk, token_of(ids, chunk * CHUNK + place, COLUMNS))
 
 
 @triton.jit
-def commit(
+def winners(
+    best_scores: tl.tensor, best_tokens: tl.tensor, index: tl.tensor, live: tl.tensor, VOCAB: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    chunk = tl.arange(0, triton.next_power_of_2(CHUNKS))[None, :]
+    scores = tl.load(best_scores + index[:, None] * CHUNKS + chunk, live[:, None] & (chunk < CHUNKS), -INFINITY)
+    # The clamps hold only with NaN logits, which must not lead to a stray write.
+    winner = tl.minimum(tl.argmax(scores, 1), CHUNKS - 1)
+    return tl.minimum(tl.load(best_tokens + index * CHUNKS + winner, live, -1), VOCAB - 1)
+
+
+@triton.jit
+def accept(
     drawn: tl.tensor, best_scores: tl.tensor, best_tokens: tl.tensor, outputs: tl.tensor, slots: tl.tensor,
-    positions: tl.tensor, last: tl.tensor, lengths: tl.tensor, ended: tl.tensor, stop_tokens: tl.tensor,
-    counts: tl.tensor, VOCAB: tl.constexpr, CHUNKS: tl.constexpr, STOPS: tl.constexpr,
+    ranks: tl.tensor, tokens: tl.tensor, positions: tl.tensor, last: tl.tensor, lengths: tl.tensor, ended: tl.tensor,
+    kept: tl.tensor, stop_tokens: tl.tensor, counts: tl.tensor, history: tl.tensor, HISTORY: tl.constexpr,
+    VOCAB: tl.constexpr, CHUNKS: tl.constexpr, STOPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    index = tl.program_id(0)
-    chunk, stop = tl.arange(0, triton.next_power_of_2(CHUNKS)), tl.arange(0, triton.next_power_of_2(STOPS))
+    """The program of a window's first output takes the others too."""
+    ahead, stop = tl.arange(0, WINDOW), tl.arange(0, triton.next_power_of_2(STOPS))[None, :]
+    first, slot = output_slot(outputs, slots)
+    index = tl.program_id(0) + ahead
+    row = tl.load(outputs + index, index < tl.num_programs(0), -1)
+    member = (ahead == 0) | (first >= 0) & (row == first + ahead) & (tl.load(ranks + row, row >= 0, 0) == ahead + 1)
+    live = member & (tl.load(slots + row, row >= 0, -1) >= 0)
     await_inputs()
-    row, slot = output_slot(outputs, slots)
-    token = tl.full((), -1, tl.int32)
-    if slot >= 0:
-        winner = tl.argmax(tl.load(best_scores + index * CHUNKS + chunk, chunk < CHUNKS, -INFINITY), 0)
-        # The clamps hold only with NaN logits, which must not lead to a stray write.
-        token = tl.minimum(tl.load(best_tokens + index * CHUNKS + tl.minimum(winner, CHUNKS - 1)), VOCAB - 1)
-        stops = tl.load(stop_tokens + slot * STOPS + stop, stop < STOPS, -1)
-        tl.store(last + slot, token)
-        tl.store(lengths + slot, tl.load(positions + row) + 1)
-        tl.store(ended + slot, tl.max((stops == token).to(tl.int32)))
-        tl.atomic_add(counts + slot * VOCAB + token, 2, sem="relaxed")
-    tl.store(drawn + index, token)
+    if tl.load(ranks + first, first >= 0, 0) <= 1:
+        token = winners(best_scores, best_tokens, index, live, VOCAB, CHUNKS)
+        stops = tl.load(stop_tokens + tl.maximum(slot, 0) * STOPS + stop, stop < STOPS, -1)
+        stopped = tl.max((stops == token[:, None]).to(tl.int32), 1)
+        rows = tl.sum(live.to(tl.int32))
+        holds = (tl.load(tokens + row + 1, ahead + 1 < rows, -2) == token) & (stopped == 0)
+        count = tl.min(tl.where(holds, WINDOW, ahead + 1))
+        given, final = live & (ahead < count), live & (ahead == count - 1)
+        position, own = tl.load(positions + row, live, 0) + 1, slot + ahead * 0
+        tl.store(drawn + index, tl.where(given, token, -1), member)
+        tl.store(last + own, token, final)
+        tl.store(lengths + own, position, final)
+        tl.store(ended + own, stopped, final)
+        tl.store(kept + own, ahead + 1, final)
+        tl.atomic_add(counts + own * VOCAB + token, 2, given, sem="relaxed")
+        if HISTORY:
+            tl.store(history + own * HISTORY + position, token, given & (position < HISTORY))
+
+
+@triton.jit
+def propose(
+    proposals: tl.tensor, best_scores: tl.tensor, best_tokens: tl.tensor, slots: tl.tensor, ranks: tl.tensor,
+    VOCAB: tl.constexpr, CHUNKS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0) + tl.arange(0, 1)
+    slot, rank = tl.load(slots + row), tl.load(ranks + row)
+    await_inputs()
+    tl.store(
+        proposals + slot * WINDOW + rank - 1,
+        winners(best_scores, best_tokens, row, slot >= 0, VOCAB, CHUNKS),
+        slot >= 0,
+    )

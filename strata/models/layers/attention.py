@@ -1,9 +1,11 @@
 """Grouped-query attention over paged keys and values."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from strata.kernels.interface import Activations, Batch, Heads
+from strata.kernels.interface import Activations, Batch, Heads, Weight
 from strata.models.layers.decoder import Layer
 from strata.models.loader import Count, Loader, Positive
 from strata.models.state import Paged
@@ -40,3 +42,15 @@ class Attention(Layer):
     def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
         mixed = self.kernels.attend(self.kernels.linear(x, self.qkv), self.heads, self.cache.tensor, batch)
         return (self.kernels.linear(mixed, self.output),)
+
+    def store(self, x: Activations, batch: Batch) -> None:
+        """Only what later rows need of these."""
+        kv = last_outputs(self.qkv, 2 * self.heads.keys * self.heads.size)
+        self.kernels.attend(self.kernels.linear(x, kv), replace(self.heads, queries=0), self.cache.tensor, batch)
+
+
+def last_outputs(weights: tuple[Weight, ...], count: int) -> tuple[Weight, ...]:
+    *earlier, last = weights
+    if count > last.outputs:
+        return *last_outputs(tuple(earlier), count - last.outputs), last
+    return (replace(last, data=last.data[-count:]),)

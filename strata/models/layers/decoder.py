@@ -1,11 +1,13 @@
 """The pre-norm residual stack."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
-from strata.kernels.interface import Activations, Batch
+from strata.kernels.interface import Activations, Batch, Sequences, Tentative
 from strata.models.loader import Count, Loader
 from strata.models.state import State
 
@@ -16,6 +18,10 @@ class Layer(ABC):
     @abstractmethod
     def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
         """What to add to the residual."""
+
+    def tentative(self) -> list[Tentative]:
+        """The state that windows leave for `commit` to advance."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -37,15 +43,20 @@ class Decoder:
         self.embedding = self.head[0] if tied else load.kernels.place_table(table)
         self.layers = [(load.floats(norm, width), layer) for norm, layer in layers]
         self.final_norm = load.floats("output_norm.weight", width) * self.scales.logits
-        self.experts = load.experts
+        self.width, self.experts = width, load.experts
         self.states = [state for _, layer in layers for state in layer.states]
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The logits of `batch.outputs`."""
+    def __call__(self, batch: Batch) -> tuple[Tensor, Callable[[], Activations]]:
+        """The logits of `batch.outputs`, and a function that gives the head's input for all rows."""
         kernels, scale = self.kernels, self.scales.residual
         residual = kernels.embed(self.embedding, batch.tokens, self.scales.embedding)
         updates: tuple[Tensor, ...] = ()
         for norm, layer in self.layers:
             updates = layer(kernels.norm(residual, norm, self.eps, updates, scale), batch)
-        last = kernels.norm(residual, self.final_norm, self.eps, updates, scale, batch.outputs)
-        return kernels.linear(last, self.head)
+        hidden = partial(kernels.norm, residual, self.final_norm, self.eps, updates, scale)
+        return kernels.linear(hidden(batch.outputs), self.head), hidden
+
+    def commit(self, batch: Batch, sequences: Sequences) -> None:
+        """Advances the state by the rows of each window that were accepted."""
+        if layers := [each for _, layer in self.layers for each in layer.tentative()]:
+            self.kernels.commit(layers, batch, sequences)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from strata.kernels.interface import CONVOLUTION_TAPS, Activations, Batch, Recurrence
+from strata.kernels.interface import CONVOLUTION_TAPS, Activations, Batch, Recurrence, Tentative
 from strata.models.layers.decoder import Layer
 from strata.models.loader import Count, Loader
-from strata.models.state import PerSequence
+from strata.models.state import PerSequence, Scratch
 
 MAX_KEY_SIZE = 256
 
@@ -28,8 +28,15 @@ class Recurrent(Layer):
         self.output = load.matrix(recurrence.width, {f"{prefix}ssm_out.weight": width})
         sizes = (CONVOLUTION_TAPS - 1) * recurrence.channels, recurrence.width * key_size
         self.states = tuple(PerSequence((size,), torch.float32) for size in sizes)
+        if load.window > 1:
+            self.states += (Scratch((load.window * recurrence.journal_row,), torch.float32),)
+
+    def tentative(self) -> list[Tentative]:
+        return [Tentative(self.recurrence, *(state.tensor for state in self.states))]
 
     def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
-        history, memory = (state.tensor for state in self.states)
-        read = self.kernels.recur(self.kernels.linear(x, self.inputs), self.recurrence, history, memory, batch)
+        history, memory, *journal = (state.tensor for state in self.states)
+        read = self.kernels.recur(
+            self.kernels.linear(x, self.inputs), self.recurrence, history, memory, batch, *journal
+        )
         return (self.kernels.linear(read, self.output),)

@@ -74,10 +74,7 @@ struct Attention {
     }
 
     void plan() {
-        for (int i = 0; i < batch.span_count; i++) {
-            Span span{batch.spans[2 * i], batch.spans[2 * i + 1]};
-            if (span.count > 0 && batch.slots[span.first] >= 0) spans.push_back(span);
-        }
+        batch.for_spans([&](int first, int count, size_t) { spans.push_back({first, count}); });
         for (int head = 0; head < heads.keys; head++)
             for (Span span : spans)
                 // The latest queries cost most, and go first.

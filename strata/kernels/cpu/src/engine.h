@@ -11,6 +11,8 @@
 #include "isa.h"
 #include "pool.h"
 
+constexpr int WINDOW = 8, LEAST_MATCH = 2, MAX_MATCH = 8;
+
 inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
@@ -73,7 +75,7 @@ struct Recurrence {
     float eps;
 };
 
-// One kind of recurrent state, for every slot.
+// One kind of state, for every slot.
 struct States {
     float* first;
     size_t stride;
@@ -83,8 +85,16 @@ struct States {
 
 struct Batch {
     int32_t *tokens, *positions, *slots;
-    const int32_t *spans, *outputs, *page_table;
+    const int32_t* ranks;
+    int32_t* spans;
+    const int32_t *outputs, *page_table;
     int rows, span_count, output_count, table_width;
+
+    // Calls body(first row, count, slot) for each span but padding.
+    void for_spans(const auto& body) const {
+        for (const int32_t* span = spans; span < spans + 2 * span_count; span += 2)
+            if (span[1] > 0 && slots[span[0]] >= 0) body(span[0], span[1], size_t(slots[span[0]]));
+    }
 };
 
 struct Sequences {
@@ -93,7 +103,9 @@ struct Sequences {
     const Settings* settings;
     int32_t* counts;
     const float* bias;
-    int stop_count;
+    int32_t *kept, *proposals, *history;
+    const int32_t *masked, *masks;
+    int stop_count, history_size, vocab;
 };
 
 // Memory that an operation needs while it runs. It is kept, because fresh pages are slow.
@@ -116,14 +128,20 @@ public:
     void feed(Batch, Sequences);
     void embed(Matrix table, const int32_t* tokens, int rows, float scale, float* out);
     void norm(float* residual, const float* weight, float eps, const std::vector<Update>&, float scale,
-              const int32_t* pick, int rows, int width, float* out);
+              const int32_t* pick, bool centred, int rows, int width, float* out);
+    void pair(const float* x, const float* hidden, States before, const float* norms, float eps, int width, Batch,
+              float* out);
+    void keep(const float* hidden, int width, States target, Batch, Sequences);
     void linear(const float* x, int rows, const std::vector<Matrix>&, float* out);
     void activate(Update x, int rows, int width, Activation, const float* gates, int gate_columns, float* out);
     void attend(float* qkv, Heads, uint16_t* pages, size_t page_stride, Batch, float* out);
-    void recur(const float* x, Recurrence, States history, States memory, Batch, float* out);
+    void recur(const float* x, Recurrence, States history, States memory, States journal, Batch, float* out);
+    void commit(Recurrence, States history, States memory, States journal, Batch, Sequences);
     void route(const float* logits, int columns, Routing, Batch, int32_t* ids, float* weights);
     void experts(const float* x, int rows, const int32_t* ids, const float* weights, int used, Experts, float* out);
-    void sample(const float* logits, int vocab, Batch, Sequences, int32_t* drawn);
+    void sample(const float* logits, Batch, Sequences, int32_t* drawn);
+    void propose(const float* logits, const int32_t* ids, int count, Batch, Sequences);
+    void look_up(Batch, Sequences);
 
     const Isa& isa;
     Pool pool;
@@ -145,6 +163,6 @@ private:
     std::vector<Run> runs;
     std::vector<int> starts, picks;
     Scratch<uint8_t> prepared[2], inner;
-    Scratch<float> floats;
+    Scratch<float> floats, replayed;
     Scratch<Step> steps;
 };

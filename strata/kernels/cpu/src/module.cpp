@@ -118,6 +118,7 @@ NB_MODULE(_native, m) {
     using Ints = int32_t*;
     m.attr("PAGE_TOKENS") = PAGE_TOKENS;
     m.attr("CONVOLUTION_TAPS") = CONVOLUTION_TAPS;
+    m.attr("DRAFTING") = nb::make_tuple(WINDOW, LEAST_MATCH, MAX_MATCH);
     m.attr("MAX_HEAD_SIZE") = MAX_HEAD_SIZE;
     m.def("instruction_sets", [] {
         std::vector<std::string> names;
@@ -133,21 +134,27 @@ NB_MODULE(_native, m) {
     structure<Recurrence, bool, int, int, int, int, float*, float*, float*, float*, float*, float*, float>(
         m, "Recurrence");
     structure<States, float*, size_t>(m, "States");
-    structure<Batch, Ints, Ints, Ints, Ints, Ints, Ints, int, int, int, int>(m, "Batch");
-    structure<Sequences, Ints, Ints, Ints, Ints, Ints, Ints, Settings*, Ints, float*, int>(m, "Sequences");
+    structure<Batch, Ints, Ints, Ints, Ints, Ints, Ints, Ints, int, int, int, int>(m, "Batch");
+    structure<Sequences, Ints, Ints, Ints, Ints, Ints, Ints, Settings*, Ints, float*, Ints, Ints, Ints, Ints, Ints, int,
+              int, int>(m, "Sequences");
 
     nb::class_<Operation>(m, "Operation");
     nb::class_<Program>(m, "Program").def(nb::init<std::vector<Operation>>());
     m.def("feed", operation(&Engine::feed));
     m.def("embed", operation(&Engine::embed));
     m.def("norm", operation(&Engine::norm));
+    m.def("pair", operation(&Engine::pair));
+    m.def("keep", operation(&Engine::keep));
     m.def("linear", operation(&Engine::linear));
     m.def("activate", operation(&Engine::activate));
     m.def("attend", operation(&Engine::attend));
     m.def("recur", operation(&Engine::recur));
+    m.def("commit", operation(&Engine::commit));
     m.def("route", operation(&Engine::route));
     m.def("experts", operation(&Engine::experts));
     m.def("sample", operation(&Engine::sample));
+    m.def("propose", operation(&Engine::propose));
+    m.def("look_up", operation(&Engine::look_up));
 
     nb::class_<Engine>(m, "Engine")
         .def("__init__",

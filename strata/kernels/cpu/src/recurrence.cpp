@@ -7,6 +7,7 @@ constexpr int HISTORY = CONVOLUTION_TAPS - 1;
 
 struct Span {
     int first = 0, count = 0;
+    bool tentative = false;  // a window: its inputs go to the journal, and the state stays
 };
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
@@ -15,7 +16,7 @@ float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 struct Layer : Recurrence {
     const Isa& isa;
     const float* x;
-    States history, memory;
+    States history, memory, journal;
     Batch batch;
     float* out;  // holds the convolved values until the scan replaces them
 
@@ -33,12 +34,11 @@ struct Layer : Recurrence {
     float* output(size_t row) const { return out + row * width; }
 
     void plan() {
-        for (int i = 0; i < batch.span_count; i++) {
-            Span span{batch.spans[2 * i], batch.spans[2 * i + 1]};
-            if (span.count <= 0 || batch.slots[span.first] < 0) continue;
-            spans.push_back(span);
-            std::fill_n(&span_of_row[span.first], span.count, span);
-        }
+        batch.for_spans([&](int first, int count, size_t slot) {
+            spans.push_back({first, count, batch.ranks[first] > 0});
+            std::fill_n(&span_of_row[first], count, spans.back());
+            if (spans.back().tentative) std::copy(input(first), input(first + count), journal.of(slot));
+        });
     }
 
     Window window(int row) const {
@@ -73,9 +73,12 @@ struct Layer : Recurrence {
     // A head's memory lies as [block of values][key][value].
     void scan(Span span, int head, int block) const {
         int group = delta_rule ? head % groups : head / part_heads, first = head * value_size + block * SCAN_VALUES;
-        isa.scan({delta_rule, span.count, key_size, std::min(SCAN_VALUES, value_size - block * SCAN_VALUES),
-                  skip ? skip[head] : 0, memory.of(batch.slots[span.first]) + size_t(first) * key_size,
-                  step_of(head, span.first), key_of(group, span.first), output(span.first) + first, size_t(width)});
+        int count = std::min(SCAN_VALUES, value_size - block * SCAN_VALUES);
+        float* held = memory.of(batch.slots[span.first]) + size_t(first) * key_size;
+        thread_local std::vector<float> copy;
+        if (span.tentative) copy.assign(held, held + count * key_size), held = copy.data();
+        isa.scan({delta_rule, span.count, key_size, count, skip ? skip[head] : 0, held, step_of(head, span.first),
+                  key_of(group, span.first), output(span.first) + first, size_t(width)});
     }
 
     void remember(int row, int part) const {
@@ -94,14 +97,15 @@ struct Layer : Recurrence {
             isa.rms_norm(result + i, norm + first + i, eps, value_size, result + i);
         isa.activate(Activation::SWIGLU, input(row) + first, result, part_width, result);
         if (!delta_rule) isa.rms_norm(result, norm + first, eps, part_width, result);
-        if (row + 1 == span.first + span.count) remember(row, part);
+        if (row + 1 == span.first + span.count && !span.tentative) remember(row, part);
     }
 };
 
 }  // namespace
 
-void Engine::recur(const float* x, Recurrence recurrence, States history, States memory, Batch batch, float* out) {
-    Layer layer{recurrence, isa, x, history, memory, batch, out};
+void Engine::recur(const float* x, Recurrence recurrence, States history, States memory, States journal, Batch batch,
+                   float* out) {
+    Layer layer{recurrence, isa, x, history, memory, journal, batch, out};
     layer.plan();
     layer.keys = floats.reserve(size_t(batch.rows) * 2 * layer.all_keys);
     layer.steps = steps.reserve(size_t(batch.rows) * layer.heads);
@@ -110,4 +114,14 @@ void Engine::recur(const float* x, Recurrence recurrence, States history, States
     pool.run(layer.spans.size() * chunks,
              [&](int chunk) { layer.scan(layer.spans[chunk / chunks], chunk % chunks / blocks, chunk % blocks); });
     for_rows(batch.rows * parts, layer.channels / parts, [&](int i) { layer.finish(i / parts, i % parts); });
+}
+
+void Engine::commit(Recurrence layer, States history, States memory, States journal, Batch batch, Sequences sequences) {
+    float* unused = replayed.reserve(size_t(WINDOW) * layer.heads * layer.value_size);
+    batch.for_spans([&](int first, int, size_t slot) {
+        if (!batch.ranks[first]) return;
+        int32_t span[] = {0, sequences.kept[slot]}, ranks[] = {0};
+        Batch rows{nullptr, nullptr, batch.slots + first, ranks, span, nullptr, nullptr, span[1], 1, 0, 0};
+        recur(journal.of(slot), layer, history, memory, journal, rows, unused);
+    });
 }

@@ -1,16 +1,20 @@
 // The operations that treat each row by itself.
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
 #include "engine.h"
 
 void Engine::feed(Batch batch, Sequences sequences) {
-    for (int row = 0; row < batch.rows; row++) {
-        int slot = batch.slots[row];
-        if (batch.tokens[row] >= 0 || slot < 0) continue;
-        batch.tokens[row] = sequences.tokens[slot], batch.positions[row] = sequences.lengths[slot];
-        if (sequences.ended[slot]) batch.slots[row] = -1;
+    for (int32_t* span = batch.spans; span < batch.spans + 2 * batch.span_count; span += 2) {
+        for (int row = span[0], end = row + span[1]; row < end && batch.tokens[row] < 0; row++) {
+            int slot = batch.slots[row], ahead = std::max(0, batch.ranks[row] - 1);
+            if (slot < 0) continue;
+            int token = ahead ? sequences.proposals[slot * WINDOW + ahead - 1] : sequences.tokens[slot];
+            batch.tokens[row] = std::max(0, token), batch.positions[row] = sequences.lengths[slot] + ahead;
+            if (sequences.ended[slot] || token < 0) batch.slots[row] = -1, span[1]--;
+        }
     }
 }
 
@@ -24,7 +28,7 @@ void Engine::embed(Matrix table, const int32_t* tokens, int rows, float scale, f
 }
 
 void Engine::norm(float* residual, const float* weight, float eps, const std::vector<Update>& updates, float scale,
-                  const int32_t* pick, int rows, int width, float* out) {
+                  const int32_t* pick, bool centred, int rows, int width, float* out) {
     for_rows(rows, width, [&](size_t index) {
         size_t row = pick ? std::max(pick[index], 0) : index;
         float *x = residual + row * width, *result = out + index * width;
@@ -32,7 +36,29 @@ void Engine::norm(float* residual, const float* weight, float eps, const std::ve
         for (auto [values, parts] : updates)
             for (int part = 0; part < parts; part++)
                 isa.add_scaled(x, values + (row * parts + part) * width, scale, width);
+        if (centred) {
+            float mean = std::accumulate(x, x + width, 0.0) / width;
+            x = std::transform(x, x + width, result, [=](float value) { return value - mean; }) - width;
+        }
         isa.rms_norm(x, weight, eps, width, result);
+    });
+}
+
+void Engine::pair(const float* x, const float* hidden, States before, const float* norms, float eps, int width,
+                  Batch batch, float* out) {
+    for_rows(batch.rows, 2 * width, [&](size_t row) {
+        int slot = batch.slots[row];
+        bool first = row == 0 || batch.slots[row - 1] != slot;
+        const float* previous = first ? before.of(std::max(0, slot)) : hidden + (row - 1) * width;
+        isa.rms_norm(x + row * width, norms, eps, width, out + 2 * row * width);
+        isa.rms_norm(previous, norms + width, eps, width, out + (2 * row + 1) * width);
+    });
+}
+
+void Engine::keep(const float* hidden, int width, States target, Batch batch, Sequences sequences) {
+    batch.for_spans([&](size_t first, int count, size_t slot) {
+        if (batch.ranks[first] == 1) count = sequences.kept[slot];
+        std::copy_n(hidden + (first + count - 1) * width, width, target.of(slot));
     });
 }
 

@@ -39,26 +39,70 @@ int choose(const Isa& isa, const float* scores, int vocab, int best, const Setti
     }
 }
 
+// `scratch` has room for twice the vocabulary, and its first half may hold the logits.
+int pick(const Isa& isa, const float* logits, const Sequences& s, size_t slot, int position, float* scratch) {
+    const Settings& settings = s.settings[slot];
+    int best = isa.score(logits, s.bias + slot * s.vocab, s.counts + slot * s.vocab, settings, s.vocab, scratch);
+    return choose(isa, scratch, s.vocab, best, settings, s.top_k[slot], s.seeds[slot], position, scratch + s.vocab);
+}
+
 }  // namespace
 
-void Engine::sample(const float* logits, int vocab, Batch batch, Sequences sequences, int32_t* drawn) {
-    float* scratch = floats.reserve(size_t(2) * batch.output_count * vocab);
+// A window's first row takes the others along, as far as its drafts hold.
+void Engine::sample(const float* logits, Batch batch, Sequences s, int32_t* drawn) {
+    const size_t vocab = s.vocab, words = ceil_div(vocab, 32);
+    float* scratch = floats.reserve(2 * batch.output_count * vocab);
+    std::fill_n(drawn, batch.output_count, -1);
     pool.run(batch.output_count, [&](size_t index) {
-        drawn[index] = -1;
         int row = batch.outputs[index];
-        if (row < 0 || batch.slots[row] < 0) return;
-        size_t slot = batch.slots[row];
-        int position = batch.positions[row] + 1;
-        const Settings& settings = sequences.settings[slot];
-        int32_t* counts = sequences.counts + slot * vocab;
+        if (row < 0 || batch.slots[row] < 0 || batch.ranks[row] > 1) return;
+        const size_t slot = batch.slots[row];
+        const int32_t* stops = s.stop_tokens + slot * s.stop_count;
         float* scores = scratch + 2 * index * vocab;
-        int best = isa.score(logits + index * vocab, sequences.bias + slot * vocab, counts, settings, vocab, scores);
-        int token = choose(isa, scores, vocab, best, settings, sequences.top_k[slot], sequences.seeds[slot], position,
-                           scores + vocab);
-        const int32_t* stops = sequences.stop_tokens + slot * sequences.stop_count;
-        drawn[index] = sequences.tokens[slot] = token;
-        sequences.lengths[slot] = position;
-        sequences.ended[slot] = std::count(stops, stops + sequences.stop_count, token) > 0;
-        counts[token] += 2;
+        for (int ahead = 0;; ahead++, index++) {
+            const float* own = logits + index * vocab;
+            if (s.masked[slot]) {
+                const int32_t* mask = s.masks + (slot * WINDOW + ahead) * words;
+                for (size_t i = 0; i < vocab; i++) scores[i] = mask[i / 32] >> i % 32 & 1 ? own[i] : -INFINITY;
+                own = scores;
+            }
+            int position = batch.positions[row] + 1, token = pick(isa, own, s, slot, position, scores);
+            drawn[index] = s.tokens[slot] = token;
+            s.lengths[slot] = position, s.kept[slot] = ahead + 1, s.counts[slot * vocab + token] += 2;
+            s.ended[slot] = std::count(stops, stops + s.stop_count, token) > 0;
+            if (position < s.history_size) s.history[slot * s.history_size + position] = token;
+            bool more = ++row < batch.rows && batch.ranks[row] > 1 && batch.slots[row] >= 0;
+            if (!more || s.ended[slot] || batch.tokens[row] != token) return;
+        }
+    });
+}
+
+void Engine::propose(const float* logits, const int32_t* ids, int count, Batch batch, Sequences s) {
+    float* scratch = floats.reserve(size_t(2) * batch.rows * s.vocab);
+    pool.run(batch.rows, [&](size_t row) {
+        if (batch.slots[row] < 0) return;
+        const size_t slot = batch.slots[row], ahead = batch.ranks[row] - 1;
+        int32_t *drafts = s.proposals + slot * WINDOW, *counts = s.counts + slot * s.vocab;
+        float* scores = scratch + 2 * row * s.vocab;
+        std::fill_n(scores, s.vocab, -INFINITY);
+        for (int i = 0; i < count; i++) scores[ids[i]] = logits[row * count + i];
+        for (size_t i = 0; i < ahead; i++) counts[drafts[i]] += 2;
+        drafts[ahead] = pick(isa, scores, s, slot, batch.positions[row] + 1, scores);
+        for (size_t i = 0; i < ahead; i++) counts[drafts[i]] -= 2;
+    });
+}
+
+void Engine::look_up(Batch batch, Sequences s) {
+    batch.for_spans([&](int, int, size_t slot) {
+        const int32_t* text = s.history + slot * s.history_size;
+        int last = s.lengths[slot], longest = 0, found = 0;
+        for (int at = last - 1; at >= 0 && longest < MAX_MATCH; at--) {
+            int length = 0;
+            while (length < MAX_MATCH && length <= at && text[at - length] == text[last - length]) length++;
+            if (length >= LEAST_MATCH && length > longest) longest = length, found = at;
+        }
+        int32_t* drafts = s.proposals + slot * WINDOW;
+        for (int i = 0; i < WINDOW - 1; i++) drafts[i] = longest ? text[found + 1 + i % (last - found)] : -1;
+        drafts[WINDOW - 1] = longest;
     });
 }

@@ -1,0 +1,3 @@
+from strata.tune.cli import main
+
+main()

@@ -1,0 +1,46 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from strata.kernels.gpu import GpuKernels
+from strata.kernels.gpu.choices import Choice, Matrix
+from strata.messages import RunnerOptions
+from strata.runner.inputs import Shape
+from strata.runner.runner import Runner
+from strata.tune.matrices import find_matrices
+from strata.tune.trials import gives_the_same_bits
+from strata.weights.reader import open_model
+from strata.weights.stored import QuantType as Q
+from tests.backends import backend
+from tests.kernels.weights import random_weight
+
+
+@pytest.mark.parametrize("variant", ["nemotron-latent", "qwen35moe"])
+def test_the_matrices_found_are_those_that_a_step_multiplies_by(tiny, variant, monkeypatch):
+    path, kernels, seen = tiny(variant, "q8_0")[1], GpuKernels(backend("gpu").device), set()
+    linear = kernels.linear
+    monkeypatch.setattr(
+        kernels, "linear", lambda x, weights: seen.update(map(Matrix.of, weights)) or linear(x, weights)
+    )
+    runner = Runner(RunnerOptions(model=str(path), slots=1, context=64), kernels)
+    with kernels.launch.instead("skip"):
+        runner.forward(Shape.padded(1, 1))
+    assert set(find_matrices(open_model(path))) == seen
+
+
+def test_the_bit_check_notices_another_order_of_sums(monkeypatch):
+    torch.manual_seed(0)
+    kernels, choice = GpuKernels(backend("gpu").device), Choice("teams", 2, 2)
+    (weight,), tile = kernels.place(random_weight(Q.Q8_0, 4, 2048)), Choice.tile
+    assert gives_the_same_bits(kernels, weight, 2, choice)
+    monkeypatch.setattr(Choice, "tile", lambda *args: tile(*args) | ({"LANES": 16} if args[0] == choice else {}))
+    assert not gives_the_same_bits(kernels, weight, 2, choice)
+
+
+def test_a_missing_gpu_is_a_clear_error():
+    command = [sys.executable, "-m", "strata.tune", "model.gguf", "--device", "cuda:99"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert done.returncode == 1 and done.stderr.startswith("strata-tune: there is no device 'cuda:99'")
