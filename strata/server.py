@@ -7,24 +7,20 @@ import signal
 import sys
 import time
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 import uvloop
-from msgspec.structs import replace
 from rich.console import Console
 
 from strata.arguments import chat_defaults, parse_args, runner_options, sampling_defaults
 from strata.chat.conversation import Renderer
-from strata.chat.marks import Prompt
 from strata.chat.template import load_template
 from strata.chat.tokenizer import Tokenizer
 from strata.errors import StrataError
 from strata.flags import log_to_stdout
 from strata.http.access import Access
-from strata.http.answer import Job
 from strata.http.app import listen
-from strata.http.options import Options, model_defaults
+from strata.http.options import model_defaults
 from strata.http.service import Loading, Service, log
 from strata.http.site import Site
 from strata.messages import Sampling
@@ -32,22 +28,6 @@ from strata.runner.process import RunnerProcess
 from strata.scheduler.engine import Engine
 from strata.weights.hub import resolve
 from strata.weights.reader import open_model
-
-
-@dataclass
-class FlaggedService(Service):
-    """Options cannot tell whether these three were given, so their neutral values take the flags'."""
-
-    seed: int | None = None
-
-    def plan(self, prompts: list[Prompt], param: str, options: Options, logprobs: int | None = None) -> Job:
-        options = replace(
-            options,
-            presence_penalty=options.presence_penalty or self.defaults.presence_penalty,
-            frequency_penalty=options.frequency_penalty or self.defaults.frequency_penalty,
-            seed=self.seed if options.seed == -1 and self.seed is not None else options.seed,
-        )
-        return super().plan(prompts, param, options, logprobs)
 
 
 def load_text_side(path: Path, template_file: Path | None) -> tuple[Tokenizer, Renderer | None, Sampling]:
@@ -74,7 +54,7 @@ async def serve(args: argparse.Namespace) -> None:
 
         name = args.alias or (Path(args.model).name if Path(args.model).exists() else args.model)
         engine = Engine(runner, ready)
-        loading.service = FlaggedService(
+        loading.service = Service(
             name,
             engine,
             tokenizer,

@@ -19,6 +19,7 @@ class Draft:
         self.keys = {field.name: (field.contents(), *field.types) for field in fields}
         self.architecture = self.keys.pop("general.architecture")[0]
         self.tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+        self.types = {}  # of tensors that are given as bytes
 
     def get(self, key):
         return self.keys[f"{self.architecture}.{key}"][0]
@@ -44,7 +45,7 @@ class Draft:
         for key, typed_value in self.keys.items():
             writer.add_key_value(key, *typed_value)
         for name, values in self.tensors.items():
-            writer.add_tensor(name, values)
+            writer.add_tensor(name, values, raw_dtype=self.types.get(name))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -19,7 +19,7 @@ HOLD_CHARS = 256  # a longer value is no number or word, so it can be streamed
 
 def variants(schema: Any, root: Schema) -> Iterator[Schema]:
     """The schema, and all that it refers to or is combined from. Any JSON will do, cycles included."""
-    pending, seen = [schema], set()
+    pending, seen = [schema], set[int]()
     while pending and len(seen) < MAX_VARIANTS:
         if not isinstance(schema := pending.pop(), dict) or id(schema) in seen:
             continue

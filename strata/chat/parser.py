@@ -139,7 +139,7 @@ class Parser:
         if not fields.get("name"):
             self._emit("text", to_json(fields) if fields else "")
         elif not streamed:  # the name came last, or the arguments are missing or in a string
-            arguments = next(filter(None, map(fields.get, ARGUMENT_KEYS)), {})
+            arguments: Any = next(filter(None, map(fields.get, ARGUMENT_KEYS)), {})
             self._start_call(str(fields["name"]))
             self._arguments(arguments if isinstance(arguments, str) else to_json(arguments))
 

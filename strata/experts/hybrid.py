@@ -90,7 +90,9 @@ class Hybrid:
                 continue
             for expert, slot in pairs:
                 for target, source in zip(slots.matrices, host.matrices, strict=True):
-                    stored = StoredTensor(source.type, (source.outputs, source.width), source.data[expert].numpy())
+                    shape, scale = (source.outputs, source.width), source.scale
+                    own = source.data[expert].numpy(), None if scale is None else scale[expert].numpy()
+                    stored = StoredTensor(source.type, shape, *own)
                     target.data[slot] = self.gpu.place(stored)[0].data
         self.queues.synchronize()
 

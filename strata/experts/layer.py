@@ -33,7 +33,7 @@ class Experts:
 
     def over(self, data: list[Tensor]) -> ExpertWeights:
         """These experts' matrices, with their bytes in `data`."""
-        *gate, up, down = (Weight(each.type, each.shape[-1], own) for each, own in zip(self.stored, data, strict=True))
+        *gate, up, down = (Weight.of(each, own) for each, own in zip(self.stored, data, strict=True))
         return ExpertWeights(gate[0] if gate else None, up, down, self.activation)
 
     def settle(self, kernels: Kernels, data: list[Tensor]) -> None:

@@ -40,7 +40,11 @@ def find_pools(layers: list[Experts]) -> list[Pool]:
     for index, layer in enumerate(layers):
         kinds[tuple((each.type, *each.data.shape[1:]) for each in layer.stored)].append(index)
     return [
-        Pool(members, [(outputs, padded_row(row)) for _, outputs, row in kind], sum(layers[i].count for i in members))
+        Pool(
+            members,
+            [(count, padded_row(row, type)) for type, count, row in kind],
+            sum(layers[i].count for i in members),
+        )
         for kind, members in kinds.items()
     ]
 

@@ -81,13 +81,13 @@ def _messages(message: InputMessage) -> Iterator[Message]:
     texts, thoughts, calls, has_results = [], [], [], False
     for block in message.content if isinstance(message.content, list) else [message.content]:
         match block:
-            case {"type": "thinking" | "redacted_thinking"}:
-                thoughts.append(text_of(block.get("thinking")) or unseal(text_of(block.get("signature"))))
-            case {"type": "tool_use"}:
-                calls.append(call_of(text_of(block.get("id")), text_of(block.get("name")), block.get("input")))
-            case {"type": "tool_result"}:
-                text, has_results = "[Error] " * bool(block.get("is_error")) + text_of(block.get("content")), True
-                yield Message("tool", text, call_id=text_of(block.get("tool_use_id")))
+            case {"type": "thinking" | "redacted_thinking", **rest}:
+                thoughts.append(text_of(rest.get("thinking")) or unseal(text_of(rest.get("signature"))))
+            case {"type": "tool_use", **rest}:
+                calls.append(call_of(text_of(rest.get("id")), text_of(rest.get("name")), rest.get("input")))
+            case {"type": "tool_result", **rest}:
+                text, has_results = "[Error] " * bool(rest.get("is_error")) + text_of(rest.get("content")), True
+                yield Message("tool", text, call_id=text_of(rest.get("tool_use_id")))
             case _:
                 texts.append(block)
     if texts or calls or not has_results:
@@ -129,7 +129,7 @@ class MessagesFormat(BlockFormat):
 
     def opening(self, answer: Answer) -> Events:
         """How much of the prompt is cached is not known yet; the last event's counts replace these."""
-        message = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(answer)}
+        message: dict = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(answer)}
         yield {"type": "message_start", "message": self._head | message}
 
     def start(self, block: Block) -> Events:

@@ -46,10 +46,10 @@ class Options(Struct, kw_only=True):
     top_p: Fraction | None = None
     min_p: Fraction | None = None
     repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
-    seed: int = -1
+    seed: int | None = None  # -1 is random
 
     def reply_limit(self) -> int | None:
         limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
@@ -59,14 +59,18 @@ class Options(Struct, kw_only=True):
     def stop_strings(self) -> list[StopString]:
         return [StopString(text) for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]
 
-    def samplings(self, choices: int, defaults: Sampling, vocab: int, logprobs: int | None) -> list[Sampling]:
+    def samplings(
+        self, choices: int, defaults: Sampling, vocab: int, logprobs: int | None, default_seed: int | None = None
+    ) -> list[Sampling]:
         """One for each choice. They differ in their seeds."""
         if not all(0 <= token < vocab for token in self.logit_bias):
             raise BadField("logit_bias", f"keys must be token ids from 0 to {vocab - 1}")
-        given = {name: value for name in GGUF_NAMES if (value := getattr(self, name)) is not None}
+        names = *GGUF_NAMES, "presence_penalty", "frequency_penalty"
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
         asked = msgspec.structs.replace(defaults, **given)
         greedy = min(asked.temperature, asked.top_p) < GREEDY_BELOW
-        seed = random.getrandbits(32) if self.seed == -1 else self.seed
+        seed = default_seed if self.seed is None else self.seed
+        seed = random.getrandbits(32) if seed is None or seed == -1 else seed
         return [
             Sampling(
                 temperature=0.0 if greedy else asked.temperature,
@@ -74,8 +78,8 @@ class Options(Struct, kw_only=True):
                 top_p=1.0 if greedy else asked.top_p,
                 min_p=asked.min_p,
                 repeat_penalty=asked.repeat_penalty,
-                presence_penalty=self.presence_penalty,
-                frequency_penalty=self.frequency_penalty,
+                presence_penalty=asked.presence_penalty,
+                frequency_penalty=asked.frequency_penalty,
                 logit_bias=self.logit_bias,
                 seed=(seed + choice * SEED_STRIDE) % 2**32,
                 logprobs=logprobs,

@@ -184,9 +184,10 @@ def _format(service: Service, body: ResponsesBody) -> ResponsesFormat:
 
 async def responses(request: web.Request) -> web.StreamResponse:
     service = service_of(request)
-    body, (job, form) = await read(
+    body, planned = await read(
         request, ResponsesBody, lambda body: (_plan(service, body), _format(service, body)), slow=True
     )
+    job, form = planned
     if isinstance(job, Overflow):
         return web.Response(body=form.encode([*form.opening(), *form.failure(job)]), headers=sse.HEADERS)
     return await respond(request, service, job, form, body.stream)

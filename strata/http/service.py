@@ -41,6 +41,7 @@ class Service:
     chat: ChatDefaults = field(default_factory=ChatDefaults)
     ping_seconds: float = 10  # of silence in a stream; 0 sends no pings
     cache_prompt: bool = True  # for requests that do not say
+    seed: int | None = None  # likewise
     observers: list[Callable[[Answer], None]] = field(default_factory=list)  # each is called when an answer ends
     _answers: set[Answer] = field(default_factory=set)
 
@@ -94,7 +95,7 @@ class Service:
         ready, choices = self.engine.ready, len(prompts) * options.n
         if choices > MAX_CHOICES:
             raise BadField("n", f"prompts times n must be at most {MAX_CHOICES}")
-        samplings = iter(options.samplings(choices, self.defaults, ready.vocab, logprobs))
+        samplings = iter(options.samplings(choices, self.defaults, ready.vocab, logprobs, self.seed))
         limit = min(limit for limit in (options.reply_limit(), self.max_reply, ready.context) if limit is not None)
         stop_tokens = frozenset(() if options.ignore_eos else self.tokenizer.stop_tokens)
         reuse = self.cache_prompt if options.cache_prompt is None else options.cache_prompt

@@ -24,8 +24,9 @@ WINDOW = 1 + MAX_DRAFTS  # rows, at most
 MATCHES = range(2, MAX_MATCH + 1)  # the lengths that `look_up` tells apart
 
 
-def padded_row(size: int) -> int:
-    """The bytes that a row of weights takes on a GPU."""
+def padded_row(size: int, type: QuantType | None = None) -> int:
+    """The bytes that a row of weights takes on a GPU. There, each NVFP4 row is followed by its matrix's scale."""
+    size += 4 * (type == QuantType.NVFP4)
     return size + -size % 16
 
 
@@ -36,6 +37,12 @@ class Weight:
     type: QuantType
     width: int  # inputs
     data: Tensor  # uint8 (..., outputs, bytes in a row), in the back end's layout
+    scale: Tensor | None = None  # as in StoredTensor. A GPU's products read the copies in the rows instead
+
+    @staticmethod
+    def of(stored: StoredTensor, data: Tensor) -> "Weight":
+        scale = None if stored.scale is None else torch.tensor(stored.scale, device=data.device)
+        return Weight(stored.type, stored.shape[-1], data, scale)
 
     @property
     def outputs(self) -> int:
@@ -85,6 +92,7 @@ class Heads:
     norms: Tensor | None = None  # (2, size): weights of an RMS norm on each query, and each key, before they turn
     eps: float = 0.0
     gated: bool = False  # each query is followed by `size` more values, whose sigmoids scale its result
+    axes: Tensor | None = None  # (pairs,): the column of `Batch.offsets` that each pair adds to the position
 
 
 @dataclass(frozen=True)
@@ -160,6 +168,8 @@ class Batch:
     short_rows: int
     longest: int  # no span has more rows
     windows: bool = False  # there may be some
+    offsets: Tensor | None = None  # (rows, 3): what M-RoPE adds to a position on its axes of time, height and width
+    pictures: tuple[tuple[int, Tensor], ...] = ()  # a first row, and what replaces the embeddings from there on
 
 
 @dataclass(frozen=True)

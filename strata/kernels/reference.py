@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-import gguf
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,11 +25,12 @@ from strata.kernels.interface import (
     Tentative,
     Weight,
 )
-from strata.weights.stored import StoredTensor
+from strata.weights.stored import StoredTensor, decode
 
 
 def dequantise(weight: Weight, index: Tensor | int | slice = slice(None)) -> Tensor:
-    return torch.from_numpy(gguf.dequantize(weight.data[index].numpy(), weight.type))
+    values = torch.from_numpy(decode(weight.data[index].numpy(), weight.type))
+    return values if weight.scale is None else values * weight.scale.expand(*weight.data.shape[:-1], 1)[index]
 
 
 def rotate(x: Tensor, positions: Tensor, heads: Heads) -> Tensor:
@@ -120,7 +120,7 @@ class ReferenceKernels(Kernels):
     device = torch.device("cpu")
 
     def place(self, *stored: StoredTensor) -> tuple[Weight, ...]:
-        return tuple(Weight(tensor.type, tensor.shape[-1], torch.tensor(tensor.data)) for tensor in stored)
+        return tuple(Weight.of(tensor, torch.tensor(tensor.data)) for tensor in stored)
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         return step

@@ -31,12 +31,6 @@ def open_loader(file: ModelFile, kernels: Kernels, window: int = 1) -> Loader:
     load = Loader(file, kernels, window)
     known = ", ".join(FAMILIES)
     load.require(load.architecture in FAMILIES, f"the architecture {load.architecture!r} is not among: {known}")
-    for key in file.metadata:
-        load.require(
-            not key.startswith("prism.hadamard."), f"weights with a Hadamard rotation ({key}) are not supported"
-        )
-    for name in file.tensors:  # `finish` would find these too, but only after a long load
-        load.require(not name.endswith(".scale"), f"weights with a separate scale ({name}) are not supported")
     return load
 
 

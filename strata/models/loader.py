@@ -1,10 +1,10 @@
 """Hands a family the settings and tensors of its file, checking each, since kernels trust their shapes."""
 
 import re
+from dataclasses import replace
 from math import prod
 from typing import Annotated, Any
 
-import gguf
 import torch
 from msgspec import Meta
 from torch import Tensor
@@ -14,6 +14,7 @@ from strata.experts.layer import Experts
 from strata.kernels.interface import Kernels, Weight
 from strata.weights.metadata import REQUIRED, Metadata
 from strata.weights.stored import ModelFile, StoredTensor
+from strata.weights.variants import usable_tensors
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]
 Size = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -26,7 +27,8 @@ class Loader:
         self.file, self.kernels, self.window = file, kernels, window
         self.architecture = Metadata(file.metadata).get("general.architecture", str)
         self.config = Metadata(file.metadata, self.architecture, file.path.name)
-        self.tensors, self.unused = dict(file.tensors), dict.fromkeys(file.tensors)
+        self.tensors = usable_tensors(file, self.architecture)
+        self.unused = dict.fromkeys(self.tensors)
         self.experts: list[Experts] = []  # in the order in which a step uses them
 
     def require(self, condition: bool, problem: str) -> None:
@@ -56,7 +58,7 @@ class Loader:
             self.require(whole.shape[-2:-1] == (total,), f"the tensor {fused} does not have {total} rows")
             for name, count in outputs.items():
                 shape = (*whole.shape[:-2], count, whole.shape[-1])
-                self.tensors[name] = StoredTensor(whole.type, shape, whole.data[..., start : start + count, :])
+                self.tensors[name] = replace(whole, shape=shape, data=whole.data[..., start : start + count, :])
                 start += count
 
     def per_layer(self, key: str, index: int, default: Any = REQUIRED) -> int:
@@ -82,11 +84,11 @@ class Loader:
         """A small tensor as one row. Writers differ in the axes that they give these, so only the size must fit."""
         own = self.tensors[name].shape if self.has(name) else ()
         tensor = self.stored(name, *(own if prod(own) == size else (size,)))
-        return StoredTensor(tensor.type, (1, size), tensor.data.reshape(1, -1))
+        return replace(tensor, shape=(1, size), data=tensor.data.reshape(1, -1))
 
     def floats(self, name: str, *shape: int) -> Tensor:
         tensor = self.row(name, prod(shape))
-        return torch.tensor(gguf.dequantize(tensor.data, tensor.type), device=self.kernels.device).view(shape)
+        return torch.tensor(tensor.values(), device=self.kernels.device).view(shape)
 
     def finish(self) -> None:
         """A tensor that nothing reads would have changed the result."""

@@ -2,19 +2,21 @@
 
 import mmap
 import re
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 
 from strata.errors import StrataError
 from strata.weights.header import TensorEntry, parse_header
 from strata.weights.metadata import Metadata
-from strata.weights.stored import SUPPORTED_TYPES, ModelFile, QuantType, StoredTensor
+from strata.weights.stored import BLOCK_SIZES, SUPPORTED_TYPES, ModelFile, QuantType, StoredTensor
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 DEFAULT_ALIGNMENT = 32
+TYPE_NAMES = {type.value: type.name for type in QuantType} | {144: "number 144 (Hadamard-folded)"}
+RECENT_TYPES = QuantType.MXFP4  # forks have used the numbers from this one on for blocks of other sizes
 
 
 def open_model(path: Path | str) -> ModelFile:
@@ -68,10 +70,11 @@ def _open_file(path: Path) -> ModelFile:
             raise StrataError(f"corrupt: general.alignment is {alignment}, not a power of two")
         body = np.frombuffer(data, np.uint8)[header.size + -header.size % alignment :]
         tensors = {}
+        following = dict(pairwise(sorted({entry.offset for entry in header.tensors})))
         for entry in header.tensors:
             if entry.name in tensors:
                 raise StrataError(f"the tensor {entry.name!r} appears twice")
-            tensors[entry.name] = _view(body, entry, alignment)
+            tensors[entry.name] = _view(body, entry, alignment, following.get(entry.offset))
     except OSError as error:
         raise StrataError(f"{path}: {error.strerror}") from None
     except StrataError as error:
@@ -89,14 +92,15 @@ def _map(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _view(body: np.ndarray, entry: TensorEntry, alignment: int) -> StoredTensor:
+def _view(body: np.ndarray, entry: TensorEntry, alignment: int, following: int | None) -> StoredTensor:
+    """`following` is the offset of the next tensor in the file."""
     what = f"the tensor {entry.name!r}"
     if entry.type not in SUPPORTED_TYPES:
-        name = next((known.name for known in QuantType if known == entry.type), f"number {entry.type}")
+        name = TYPE_NAMES.get(entry.type, f"number {entry.type}")
         supported = ", ".join(known.name for known in SUPPORTED_TYPES)
         raise StrataError(f"{what} has the unsupported type {name}; supported are {supported}")
     type = QuantType(entry.type)
-    block_values, block_bytes = GGML_QUANT_SIZES[type]
+    block_values, block_bytes = BLOCK_SIZES[type]
     *outer, width = entry.shape
     if 0 in entry.shape:
         raise StrataError(f"corrupt: {what} has the empty shape {entry.shape}")
@@ -105,6 +109,9 @@ def _view(body: np.ndarray, entry: TensorEntry, alignment: int) -> StoredTensor:
     if entry.offset % alignment:
         raise StrataError(f"corrupt: the offset of {what} is not a multiple of {alignment}")
     end = entry.offset + prod(outer) * (width // block_values * block_bytes)
+    if type >= RECENT_TYPES and following is not None and not 0 <= following - end < alignment:
+        sizes = f"{following - entry.offset} bytes, not {end - entry.offset}"
+        raise StrataError(f"{what} takes {sizes}: it is corrupt, or has an early fork's layout of {type.name}")
     if end > len(body):
         raise StrataError(f"truncated: {what} ends {end - len(body)} bytes past the end of the file")
     return StoredTensor(type, entry.shape, body[entry.offset : end].reshape(*outer, -1))

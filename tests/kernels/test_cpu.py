@@ -6,7 +6,6 @@ import mmap
 import threading
 import time
 
-import gguf
 import numpy as np
 import psutil
 import pytest
@@ -16,12 +15,12 @@ from strata.errors import StrataError
 from strata.kernels.cpu import CpuKernels, instruction_sets
 from strata.kernels.interface import PAGE_TOKENS, Activation, Activations, ExpertWeights, Heads, Routing
 from strata.kernels.reference import ReferenceKernels
-from strata.weights.stored import SUPPORTED_TYPES, StoredTensor
+from strata.weights.stored import BLOCK_SIZES, SUPPORTED_TYPES, StoredTensor
 from strata.weights.stored import QuantType as Q
 from tests.kernels.test_ops import assert_close, ints, make_batch
 from tests.kernels.test_recurrence import random_layer
 from tests.kernels.test_sampling import make_sequences
-from tests.kernels.weights import random_weight
+from tests.kernels.weights import random_weight, set_factors
 
 REFERENCE = ReferenceKernels()
 
@@ -78,8 +77,9 @@ def test_every_path_of_a_product_gives_the_same_bits(kernels, type):
 @pytest.mark.parametrize("byte", [0x00, 0x80, 0xFF])
 def test_extreme_codes_do_not_overflow(kernels, type, byte):
     stored = random_weight(type, 16, 256)
-    blocks = stored.data.reshape(16 if type.name.endswith(("_K", "_XS")) else 128, -1)
+    blocks = stored.data.reshape(-1, BLOCK_SIZES[type][1])
     blocks[:, {Q.Q6_K: slice(192), Q.Q8_0: slice(2, None)}.get(type, slice(4, None))] = byte
+    set_factors(blocks, type, np.random.default_rng(0).uniform(0.5, 1, (len(blocks), 2)))
     x = Activations(torch.tensor([[1.0], [-1.0]]).repeat(1, 256))
     assert_close(kernels.linear(x, kernels.place(stored)), REFERENCE.linear(x, REFERENCE.place(stored)), 1e-4)
 
@@ -103,7 +103,7 @@ def test_many_experts(kernels):
 def test_experts_are_near_float64(kernels, type, activation):
     shapes = (256, 512), (256, 512), (512, 256)
     stored = [random_weight(type, 4, *shape, seed=seed) for seed, shape in enumerate(shapes)]
-    gate, up, down = (torch.from_numpy(gguf.dequantize(each.data, type)).double() for each in stored)
+    gate, up, down = (torch.from_numpy(each.values()).double() for each in stored)
     x, (weights, ids) = torch.randn(128, 512), torch.rand(128, 4).topk(2)
     gates, ups = (x.double() @ matrix.mT for matrix in (gate, up))
     inner = gates * gates.sigmoid() * ups if activation.gated else ups.relu() ** 2

@@ -13,6 +13,7 @@ from tests.kernels.weights import random_weight
 
 REFERENCE = backend("reference")
 FLOATS = (Q.F32, Q.F16, Q.BF16)
+COMMON_TYPES = SUPPORTED_TYPES[: SUPPORTED_TYPES.index(Q.MXFP4)]  # test_types.py has smaller cases for the others
 
 
 @pytest.fixture(params=FAST)
@@ -65,7 +66,7 @@ def linear(kernels, x, *stored):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 40])
-@pytest.mark.parametrize("type", SUPPORTED_TYPES, ids=lambda type: type.name)
+@pytest.mark.parametrize("type", COMMON_TYPES, ids=lambda type: type.name)
 def test_linear(kernels, type, rows):
     width = 1280 if type.name.endswith(("_K", "_XS")) else 1120
     x, weight = torch.randn(rows, width), random_weight(type, 37, width)
@@ -88,7 +89,7 @@ def test_a_row_among_few_is_exactly_what_it_is_alone(kernels, type):
     assert torch.equal(linear(kernels, x, weight), alone)
 
 
-@pytest.mark.parametrize("type", SUPPORTED_TYPES, ids=lambda type: type.name)
+@pytest.mark.parametrize("type", COMMON_TYPES, ids=lambda type: type.name)
 def test_embed(kernels, type):
     table, tokens = random_weight(type, 11, 36 if type in FLOATS else 1280), ints([10, 0, 3, 3])
     actual = kernels.embed(*kernels.place(table), moved(tokens, kernels), 12.0)

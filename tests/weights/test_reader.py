@@ -9,7 +9,7 @@ import pytest
 
 from strata.errors import StrataError
 from strata.weights.reader import open_model
-from strata.weights.stored import SUPPORTED_TYPES, QuantType
+from strata.weights.stored import BLOCK_SIZES, SUPPORTED_TYPES, QuantType
 
 VALUES = {
     "uint8": 200, "int8": -100, "uint16": 60000, "int16": -30000, "uint32": 4 * 10**9, "int32": -(2 * 10**9),
@@ -27,8 +27,9 @@ def write(path, alignment=None, **splitting):
         getattr(writer, f"add_{kind}")(kind, value)
     rng, tensors = np.random.default_rng(0), {}
     for type in SUPPORTED_TYPES:
-        tensors[type.name] = rng.integers(0, 256, gguf.quant_shape_to_byte_shape((2, 3, 256), type), np.uint8)
-        writer.add_tensor(type.name, tensors[type.name], raw_dtype=type)
+        values, size = BLOCK_SIZES[type]
+        tensors[type.name] = rng.integers(0, 256, (2, 3, 256 // values * size), np.uint8)
+        writer.add_tensor(type.name, tensors[type.name].view(np.int8), (2, 3, 256), type)  # uint8 needs a known type
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -61,7 +62,7 @@ def test_reads_what_the_gguf_package_writes(tmp_path, version, alignment):
 
 @pytest.mark.parametrize("empty_first", [False, True])
 def test_any_shard_opens_the_model(tmp_path, empty_first):
-    tensors = write(tmp_path / "m.gguf", split_max_tensors=5, small_first_shard=empty_first)
+    tensors = write(tmp_path / "m.gguf", split_max_tensors=10, small_first_shard=empty_first)
     shards = sorted(tmp_path.iterdir())
     assert len(shards) == 3 + empty_first
     for shard in shards:
@@ -71,7 +72,7 @@ def test_any_shard_opens_the_model(tmp_path, empty_first):
 
 
 def test_a_bad_shard_is_named(tmp_path):
-    write(tmp_path / "m.gguf", split_max_tensors=5)
+    write(tmp_path / "m.gguf", split_max_tensors=10)
     first, second, third = sorted(tmp_path.iterdir())
     second.write_bytes(third.read_bytes())
     assert f"{second}: a mismatched shard" in refusal(first)
@@ -95,8 +96,8 @@ def key(name, kind, payload):
     return text(name) + struct.pack("<I", kind) + payload
 
 
-def tensor(sizes=(32,), type=QuantType.F32, offset=0):
-    return text(b"w") + struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, type, offset)
+def tensor(sizes=(32,), type=QuantType.F32, offset=0, name=b"w"):
+    return text(name) + struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, type, offset)
 
 
 def file(keys=(), tensors=()):
@@ -118,7 +119,11 @@ BAD_FILES = {
     "general.alignment is 0": file([key(b"general.alignment", 4, bytes(4))]),
     "unusable general.alignment": file([key(b"general.alignment", 8, text(b"32"))]),
     "'w' appears twice": file(tensors=[tensor()] * 2),
-    "'w' has the unsupported type IQ2_XXS": file(tensors=[tensor((256,), QuantType.IQ2_XXS)]),
+    "'w' has the unsupported type TQ2_0": file(tensors=[tensor((256,), QuantType.TQ2_0)]),
+    "'w' has the unsupported type F8_E4M3": file(tensors=[tensor(type=43)]),
+    "fork's layout of Q2_0": file(tensors=[tensor((128, 16), 42), tensor(offset=34 * 16, name=b"x")]) + bytes(512),
+    "fork's layout of NVFP4": file(tensors=[tensor((64, 8), 40), tensor(offset=40 * 8, name=b"x")]),
+    "Hadamard-folded": file(tensors=[tensor(type=144)]),
     "'w' has the unsupported type number 999": file(tensors=[tensor(type=999)]),
     "'w' has rows of 32 values": file(tensors=[tensor((32, 8), QuantType.Q4_K)]),
     "5 dimensions": file(tensors=[tensor((1,) * 5)]),

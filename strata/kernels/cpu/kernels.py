@@ -1,6 +1,7 @@
 """Turns each operation's tensors into addresses for the C++ engine, which runs it now or as part of a recording."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 import strata.kernels.cpu._native as native
 from strata.errors import StrataError
+from strata.kernels.codebooks import CODEBOOK_TYPES, codebook
 from strata.kernels.cpu.memory import Arena, Buffers
 from strata.kernels.interface import (
     CONVOLUTION_TAPS,
@@ -27,7 +29,7 @@ from strata.kernels.interface import (
     Tentative,
     Weight,
 )
-from strata.weights.stored import StoredTensor
+from strata.weights.stored import QuantType, StoredTensor
 
 assert native.PAGE_TOKENS == PAGE_TOKENS and native.CONVOLUTION_TAPS == CONVOLUTION_TAPS
 assert (WINDOW, MATCHES[0], MATCHES[-1]) == native.DRAFTING
@@ -36,6 +38,17 @@ assert (WINDOW, MATCHES[0], MATCHES[-1]) == native.DRAFTING
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, best first."""
     return native.instruction_sets()
+
+
+@cache
+def _set_codebooks() -> None:
+    """Levels as small as they can be and without a sign, and entries as the octets of src/simd/codebooks.h."""
+    for type in CODEBOOK_TYPES:
+        entries, levels = codebook(type)
+        levels //= np.gcd.reduce(levels, None)
+        unsigned = np.pad(levels + levels.max(), ((0, 0), (0, 8 - levels.shape[1])))
+        octets = (entries << [0, 8, 16, 24, 4, 12, 20, 28][: entries.shape[1]]).sum(1)
+        native.set_codebook(QuantType[type].value, unsigned.ravel().tolist(), octets.tolist())
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -93,6 +106,7 @@ class CpuKernels(Kernels):
             raise StrataError(f"this CPU cannot run the instruction set {isa}; it has {', '.join(available)}")
         if threads < 1:
             raise StrataError(f"the number of threads must be at least 1, not {threads}")
+        _set_codebooks()
         self.engine = native.Engine(available.index(self.isa), threads)
         self._formats = self.engine.formats()
         self._arena, self._buffers, self._recorded_buffers = Arena(), Buffers(), Buffers()
@@ -114,7 +128,8 @@ class CpuKernels(Kernels):
             raise StrataError(f"the CPU back end does not support weights of type {weight.type.name}")
         data = weight.data
         first, stride = (data[0], data.stride(0)) if data.ndim == 3 else (data, 0)
-        return native.Matrix(self._formats[weight.type], address(first, torch.uint8), width, weight.outputs, stride)
+        sizes = width, weight.outputs, stride
+        return native.Matrix(self._formats[weight.type], address(first, torch.uint8), *sizes, address(weight.scale))
 
     def stack(self, experts: ExpertWeights, width: int) -> native.Experts:
         """Each expert's matrix is contiguous, but there may be a gap before the next one's."""
@@ -126,7 +141,7 @@ class CpuKernels(Kernels):
         for tensor in stored:
             if tensor.type not in self._formats:
                 raise StrataError(f"the CPU back end does not support weights of type {tensor.type.name}")
-        return tuple(Weight(tensor.type, tensor.shape[-1], self._arena.copy(tensor.data)) for tensor in stored)
+        return tuple(Weight.of(tensor, self._arena.copy(tensor.data)) for tensor in stored)
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         self._recorded_buffers.reclaim()  # recordings run one at a time, so all share the same memory

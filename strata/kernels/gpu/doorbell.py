@@ -11,7 +11,7 @@ from strata.kernels.interface import ExpertWeights
 from strata.kernels.mailbox import ROUTE, STREAM, UPLOAD, Mailbox
 
 PATIENCE = 30_000_000  # looks at a flag in host memory, each of about a microsecond
-COPY_PIECE = 8192
+COPY_PIECE = 16384  # bytes
 # More start a short copy faster; fewer still fill PCIe 5, and leave room for the kernels beside them.
 COPY_PROGRAMS, BACKGROUND_PROGRAMS = 96, 30
 
@@ -69,10 +69,11 @@ class Doorbell:
         return parts
 
     def copy_in(self, slots: ExpertWeights, host: ExpertWeights, uploads: Tensor, background: bool = False) -> None:
-        targets, sources = (tuple(each.data.view(torch.int16) for each in stack.matrices) for stack in (slots, host))
+        targets, sources = (tuple(each.data for each in stack.matrices) for stack in (slots, host))
+        scales = tuple(each.scale for each in slots.matrices)
         programs = BACKGROUND_PROGRAMS if background else COPY_PROGRAMS
         layouts = tuple(copy_layout(each.type, each.data) for each in host.matrices)
         self.launch(
-            handoff.copy_in, (programs // len(sources), len(sources)), targets, sources, uploads, layouts,
+            handoff.copy_in, (programs // len(sources), len(sources)), targets, sources, scales, uploads, layouts,
             targets[0].stride(0), COPY_PIECE, num_warps=16,
         )  # fmt: skip

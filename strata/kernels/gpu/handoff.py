@@ -89,33 +89,41 @@ def collect(
 @triton.jit
 def arranged(index: tl.tensor, L: tl.tuple) -> tl.tensor:
     """From a place in a matrix as the file has it to its place on the GPU."""
-    row, column = index // L.row, index % L.row
-    block, offset = column // L.block, column % L.block
+    index = index.to(tl.uint32)  # which is cheaper to divide
+    row, block, offset = index // L.row, index // L.block, index % L.block
+    block -= row * (L.row // L.block)
     place = tl.zeros_like(index)
     for field in tl.static_range(len(L.fields)):
         within = offset - L.fields[field][0]
-        inside = (within >= 0) & (within < L.fields[field][1])
-        place = tl.where(inside, L.fields[field][2] + block * L.fields[field][1] + within, place)
+        place = tl.where(within < L.fields[field][1], L.fields[field][2] + block * L.fields[field][1] + within, place)
     return row * L.padded_row + place
 
 
 @triton.jit
 def copy_matrix(
-    target: tl.tensor, source: tl.tensor, uploads: tl.tensor, L: tl.tuple, SLOT: tl.constexpr, PIECE: tl.constexpr
-) -> None:
+    target: tl.tensor, source: tl.tensor, scales: tl.tensor, uploads: tl.tensor, L: tl.tuple, SLOT: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> None:  # fmt: skip
+    WORDS: tl.constexpr = tl.pointer_type(tl.int16 if L.word == 2 else tl.int8)
     pieces = (L.matrix + PIECE - 1) // PIECE
     for job in range(tl.program_id(0), tl.load(uploads) * pieces, tl.num_programs(0)):
         pair, index = uploads + job // pieces * 2, job % pieces * PIECE + tl.arange(0, PIECE)
-        words = tl.load(source + tl.load(pair + 1).to(tl.int64) * L.stack_stride + index, index < L.matrix)
-        tl.store(target + tl.load(pair + 2).to(tl.int64) * SLOT + arranged(index, L), words, index < L.matrix)
+        expert, slot = tl.load(pair + 1).to(tl.int64), target + tl.load(pair + 2).to(tl.int64) * SLOT
+        words = tl.load(source.to(WORDS) + expert * L.stack_stride + index, index < L.matrix)
+        tl.store(slot.to(WORDS) + arranged(index, L), words, index < L.matrix)
+        if L.scaled:  # of the rows that start in this piece
+            row = job % pieces * PIECE // L.row + tl.arange(0, triton.next_power_of_2(PIECE // L.row + 2))
+            at = (slot.to(WORDS) + row * L.padded_row + L.row).to(tl.pointer_type(tl.float32))
+            tl.store(at, 1.0 if scales is None else tl.load(scales + expert), row < L.matrix // L.row)
 
 
 @triton.jit
 def copy_in(
-    targets: tl.tuple, sources: tl.tuple, uploads: tl.tensor, layouts: tl.tuple, SLOT: tl.constexpr, PIECE: tl.constexpr
+    targets: tl.tuple, sources: tl.tuple, scales: tl.tuple, uploads: tl.tensor, layouts: tl.tuple, SLOT: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Reads experts straight from pinned RAM, and sorts their fields on the way. The device alone knows which."""
     await_inputs()
-    for matrix in tl.static_range(len(sources)):
-        if tl.program_id(1) == matrix:
-            copy_matrix(targets[matrix], sources[matrix], uploads, layouts[matrix], SLOT, PIECE)
+    for i in tl.static_range(len(sources)):
+        if tl.program_id(1) == i:
+            copy_matrix(targets[i], sources[i], scales[i], uploads, layouts[i], SLOT, PIECE // layouts[i].word)

@@ -5,6 +5,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+from strata.kernels.gpu.tables import table_address, table_ptx
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -70,6 +72,19 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
     else:
         word = tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
+        )
+    return word
+
+
+@triton.jit
+def look_up(TABLE: tl.constexpr, index: tl.tensor) -> tl.tensor:
+    """Words of one of `tables.TABLES`. Triton would move the indices of a load of its own between threads."""
+    if INTERPRETED:
+        word = tl.load(tl.full((), table_address(TABLE), tl.int64).to(tl.pointer_type(tl.int32)) + index)
+    else:
+        table = tl.inline_asm_elementwise(table_ptx(TABLE), "=l", [], tl.int64, True, 1)
+        word = tl.inline_asm_elementwise(
+            "ld.global.nc.b32 $0, [$1];", "=r,l", [table.to(tl.pointer_type(tl.int32)) + index], tl.int32, True, 1
         )
     return word
 

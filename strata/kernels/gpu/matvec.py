@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from strata.kernels.gpu.activations import SWIGLU, activated, emit
-from strata.kernels.gpu.formats import first_run, four_words, has_shift, is_float, load_tile, run_gap, unpack
+from strata.kernels.gpu.formats import first_run, has_shift, is_float, load_tile, run_gap, shares_scale, unpack
 from strata.kernels.gpu.intrinsics import INTERPRETED, await_inputs, dot16, prefetch
+from strata.kernels.gpu.words import four_words
 
 AHEAD_BYTES = tl.constexpr(16 << 20)  # of weights, fetched into L2 early
 
@@ -45,7 +46,7 @@ def add_dots(
     GAP: tl.constexpr = run_gap(TYPE)
     run = first_run(unit, TYPE)
     scales, sums = x[2] + run // 2 + row * (WIDTH // 32), x[3] + run + row * (WIDTH // 16)
-    if GAP == 1:
+    if shares_scale(TYPE):
         dots = both
     else:
         total = tl.fma((both - dots) * high_scale, tl.load(scales + GAP // 2), total)

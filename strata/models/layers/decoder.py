@@ -50,6 +50,8 @@ class Decoder:
         """The logits of `batch.outputs`, and a function that gives the head's input for all rows."""
         kernels, scale = self.kernels, self.scales.residual
         residual = kernels.embed(self.embedding, batch.tokens, self.scales.embedding)
+        for first, rows in batch.pictures:  # such a step is never recorded
+            residual[first : first + len(rows)] = rows
         updates: tuple[Tensor, ...] = ()
         for norm, layer in self.layers:
             updates = layer(kernels.norm(residual, norm, self.eps, updates, scale), batch)

@@ -26,6 +26,7 @@ struct Matrix {
     const uint8_t* data;
     int width, outputs;
     size_t stride;  // bytes from one matrix of a stack to the next
+    const float* scales;  // a factor on each matrix, or null
 
     size_t row_bytes() const { return size_t(width / format->block) * format->bytes; }
     size_t prepared_bytes() const { return size_t(ceil_div(width, 32)) * format->prepared_bytes; }

@@ -42,6 +42,14 @@ struct Format {
     void (*dequantise)(const uint8_t* row, int width, float scale, float* out);
 };
 
+// In the form that simd/codebooks.h reads.
+struct Codebook {
+    int8_t levels[16];
+    uint32_t entries[2048];
+};
+
+extern Codebook codebooks[32];  // by GGML's number; kernels.py fills them before any product
+
 // Queries that share a KV head, and their running softmax.
 struct Queries {
     int count, size, stride;  // `stride` is `size`, rounded up to 64

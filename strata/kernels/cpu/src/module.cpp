@@ -126,7 +126,13 @@ NB_MODULE(_native, m) {
         return names;
     });
 
-    structure<Matrix, const Format*, const uint8_t*, int, int, size_t>(m, "Matrix");
+    m.def("set_codebook", [](unsigned type, std::vector<int8_t> levels, std::vector<uint32_t> entries) {
+        if (type >= std::size(codebooks) || levels.size() != 16 || entries.size() > std::size(codebooks->entries))
+            throw std::invalid_argument("the codebook does not fit");
+        std::ranges::copy(levels, codebooks[type].levels), std::ranges::copy(entries, codebooks[type].entries);
+    });
+
+    structure<Matrix, const Format*, const uint8_t*, int, int, size_t, float*>(m, "Matrix");
     structure<Experts, std::optional<Matrix>, Matrix, Matrix, int, Activation>(m, "Experts");
     structure<Heads, int, int, int, float, float*, int, bool, float*, float, bool>(m, "Heads");
     structure<Update, float*, int>(m, "Update");

@@ -6,6 +6,8 @@
 
 #include "engine.h"
 
+Codebook codebooks[32];
+
 namespace {
 
 // From this many runs and up to this many routes, threads may share a down pass by experts, which costs a third pass.
@@ -52,6 +54,8 @@ void multiply(const Matrix& matrix, Run run, int column, int columns, const uint
     if (std::exchange(foreseen, next) != weights) fetched = 0;
     matrix.format->multiply(
         {weights, next, &fetched, matrix.row_bytes(), matrix.width, columns, run.count, inputs, out.at});
+    if (matrix.scales)
+        for (int i = 0; i < run.count; i++) scale(out.at[i], columns, matrix.scales[run.expert], out.at[i]);
 }
 
 }  // namespace

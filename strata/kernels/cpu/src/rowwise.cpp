@@ -22,6 +22,7 @@ void Engine::embed(Matrix table, const int32_t* tokens, int rows, float scale, f
     for (int row = 0; row < rows; row++)
         if (tokens[row] >= table.outputs)
             throw std::out_of_range("token " + std::to_string(tokens[row]) + " is not in the vocabulary");
+    if (table.scales) scale *= *table.scales;
     for_rows(rows, table.width, [&](size_t row) {
         table.format->dequantise(table.row(std::max(tokens[row], 0)), table.width, scale, out + row * table.width);
     });

@@ -8,14 +8,18 @@ struct Blocks {
     INLINE Words words(int offset) const { return transposed(first + offset, stride); }
 };
 
-constexpr uint32_t EACH_BYTE = 0x01010101;
-
 // `count` bits of each byte, from bit `from`, moved to bit `to`.
 INLINE U bits(U v, int from, int count, int to = 0) {
     return (from > to ? v >> (from - to) : v << (to - from)) & EACH_BYTE * (((1 << count) - 1) << to);
 }
 
-INLINE F unsigned_byte(U v, int i) { return to_float(I(v >> 8 * i & 0xFF)); }
+// The same for each word.
+INLINE U field(U v, int from, int count, int to = 0) {
+    return (from > to ? v >> (from - to) : v << (to - from)) & ((1 << count) - 1) << to;
+}
+
+INLINE U byte(U v, int i) { return field(v, 8 * i, 8); }
+INLINE F unsigned_byte(U v, int i) { return to_float(I(byte(v, i))); }
 INLINE F signed_byte(U v, int i) { return to_float(I(v << (24 - 8 * i)) >> 24); }
 
 // 16 bytes whose low nibbles come first.
@@ -166,6 +170,88 @@ struct IQ4_XS : Layout<23, 256, 136, Codes<32, SIGNED>> {
         UNROLL for (int g = 0; g < 8; g++) {
             I scale = I((head.at[1] >> 4 * g & 15) | (head.at[0] >> (16 + 2 * g) & 3) << 4) - 32;
             emit(g, non_linear(b.words(8 + 16 * g), d * to_float(scale)));
+        }
+    }
+};
+
+// Twice the 4-bit floats, plus 12.
+INLINE U fp4(U nibbles) {
+    static constexpr int8_t levels[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return look_up(levels, nibbles);
+}
+
+struct MXFP4 : Layout<39, 32, 17, Codes<32, 24>> {
+    INLINE static void unpack(Blocks b, auto emit) {
+        F d = F(field(b.words(0).at[0], 0, 8, 23));
+        auto group = nibbles<Group>(b.words(1), d * 0.5f, d * -6.f);
+        UNROLL for (U& word : group.words) word = fp4(word);
+        emit(0, group);
+    }
+};
+
+struct NVFP4 : Layout<40, 64, 36, Codes<16, 24>> {
+    INLINE static void unpack(Blocks b, auto emit) {
+        U scales = b.words(0).at[0];
+        Words packed[] = {b.words(4), b.words(20)};
+        UNROLL for (int g = 0; g < 4; g++) {
+            // As the middle of a float16, an 8-bit float is 256 times too small. Its NaN reads as 0.
+            F d = from_half(field(scales, 8 * g, 7, 7) & U(byte(scales, g) != 0x7F)) * 128.f;
+            Group group{{}, d, d * -12.f};
+            UNROLL for (int i = 0; i < 4; i++)
+                group.words[i] = fp4(bits(packed[g / 2].at[g % 2 * 2 + i % 2], i / 2 * 4, 4));
+            emit(g, group);
+        }
+    }
+};
+
+// Exchanges the bits of `mask` with those `distance` above them.
+INLINE U swap_bits(U v, uint32_t mask, int distance) {
+    U differing = (v ^ v >> distance) & mask;
+    return v ^ differing ^ differing << distance;
+}
+
+struct Q2_0 : Layout<42, 64, 18, Codes<32, 3>> {
+    INLINE static void unpack(Blocks b, auto emit) {
+        F d = from_half(b.words(0).at[0]);
+        Words codes = b.words(2);
+        // A byte holds four neighbours. This transposes the 4 by 4 codes of a word.
+        UNROLL for (U& word : codes.at) word = swap_bits(swap_bits(word, 0x00CC00CC, 6), 0x0000F0F0, 12);
+        UNROLL for (int g = 0; g < 2; g++) {
+            Group group{{}, d, -d};
+            UNROLL for (int i = 0; i < 8; i++) group.words[i] = bits(codes.at[2 * g + i / 4], i % 4 * 2, 2);
+            emit(g, group);
+        }
+    }
+};
+
+struct Q2_K : Layout<10, 256, 84, Codes<16, 3>> {
+    INLINE static void unpack(Blocks b, auto emit) {
+        Words scales = b.words(0), codes[2];
+        U factors = b.words(68).at[3];
+        F d = from_half(factors), min = -from_half(factors >> 16);
+        UNROLL for (int g = 0; g < 16; g++) {
+            if (g % 8 < 2) codes[g % 2] = b.words(16 + g / 8 * 32 + g % 2 * 16);
+            auto nibble = [&](int i) INLINED { return to_float(I(field(scales.at[g / 4], g % 4 * 8 + 4 * i, 4))); };
+            Group group{{}, d * nibble(0), min * nibble(1)};
+            UNROLL for (int i = 0; i < 4; i++) group.words[i] = bits(codes[g % 2].at[i], g & 6, 2);
+            emit(g, group);
+        }
+    }
+};
+
+struct Q3_K : Layout<11, 256, 110, Codes<16, 7>> {
+    INLINE static void unpack(Blocks b, auto emit) {
+        Words third[] = {b.words(0), b.words(16)}, tail = b.words(94), low[2];
+        F d = from_half(tail.at[3] >> 16);
+        auto packed = [&](int i) INLINED { return tail.at[i] >> 16 | tail.at[i + 1] << 16; };
+        UNROLL for (int g = 0; g < 16; g++) {
+            if (g % 8 < 2) low[g % 2] = b.words(32 + g / 8 * 32 + g % 2 * 16);
+            U scales = bits(packed(g / 4 % 2), g / 8 * 4, 4) | bits(packed(2), g / 4 * 2, 2, 4);
+            F scale = fma(unsigned_byte(scales, g % 4), d, d * -32.f);
+            Group group{{}, scale, scale * -4.f};
+            UNROLL for (int i = 0; i < 4; i++)
+                group.words[i] = bits(low[g % 2].at[i], g & 6, 2) | bits(third[g % 2].at[i], g / 2, 1, 2);
+            emit(g, group);
         }
     }
 };

@@ -15,14 +15,19 @@ namespace {
 #include "groups.h"
 
 #include "formats.h"
+
+#include "codebooks.h"
 #include "multiply.h"
 #include "pages.h"
 #include "rows.h"
 #include "scans.h"
 
 constexpr Format formats[] = {
-    format<F32>(),  format<F16>(),  format<BF16>(), format<Q8_0>(), format<Q4_0>(),   format<Q4_1>(),   format<Q5_0>(),
-    format<Q5_1>(), format<Q4_K>(), format<Q5_K>(), format<Q6_K>(), format<IQ4_NL>(), format<IQ4_XS>(),
+    format<F32>(),     format<F16>(),     format<BF16>(),   format<Q8_0>(),  format<Q4_0>(),
+    format<Q4_1>(),    format<Q5_0>(),    format<Q5_1>(),   format<Q4_K>(),  format<Q5_K>(),
+    format<Q6_K>(),    format<IQ4_NL>(),  format<IQ4_XS>(), format<MXFP4>(), format<NVFP4>(),
+    format<Q2_0>(),    format<Q2_K>(),    format<Q3_K>(),   format<IQ1_S>(), format<IQ1_M>(),
+    format<IQ2_XXS>(), format<IQ3_XXS>(), format<IQ2_XS>(), format<IQ2_S>(), format<IQ3_S>(),
 };
 
 }  // namespace

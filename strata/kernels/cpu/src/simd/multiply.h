@@ -66,7 +66,7 @@ template <class T> void multiply_one_row(const Product& p) {
 
 // Unpacks `count` blocks of a panel into every PANELS-th group of `tile`, and prefetches `step` / LINE as much.
 template <class T>
-[[gnu::noinline]] void unpack_panel(Blocks blocks, int count, typename T::Group* tile, const uint8_t* ahead, int step) {
+[[gnu::noipa]] void unpack_panel(Blocks blocks, int count, typename T::Group* tile, const uint8_t* ahead, int step) {
     for (; count--; blocks.first += T::BYTES, tile += GROUPS<T> * PANELS, ahead += LANES * T::BYTES * step / LINE)
         unpack<T>(blocks, ahead, step, [&](int index, const auto& group) INLINED { tile[index * PANELS] = group; });
 }

@@ -26,12 +26,19 @@ INLINE uint16_t to_half(float x) {
     return sign | (load<uint32_t>(&aligned) & 0x7FF);
 }
 
-INLINE U look_up(const int8_t* table, U v) {
+// Not inlined, since thousands of copies would take minutes to compile.
+[[gnu::noinline]] U look_up(const int8_t* table, U v) {
     uint8_t bytes[sizeof v];
     store(bytes, v);
     for (uint8_t& byte : bytes) byte = table[byte];
     return load<U>(bytes);
 }
+
+[[gnu::noinline]] void gather(const uint32_t* table, U* words, int count) {
+    for (U* v = words; v < words + count; v++) *v = U{table[(*v)[0]], table[(*v)[1]], table[(*v)[2]], table[(*v)[3]]};
+}
+
+INLINE U repeat_byte(U v, int i) { return (v >> 8 * i & 0xFF) * EACH_BYTE; }
 
 INLINE F fma(F a, F b, F c) { return a * b + c; }
 INLINE F max(F a, F b) { return a > b ? a : b; }

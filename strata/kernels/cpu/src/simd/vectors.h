@@ -3,7 +3,7 @@
 
 #define INLINE [[gnu::always_inline]] inline
 #define INLINED __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL _Pragma("GCC unroll 64")
 
 #if defined(ISA_avx512)
 constexpr int LANES = 16;
@@ -16,6 +16,8 @@ constexpr int LANES = 4;
 using F = float __attribute__((vector_size(4 * LANES)));
 using I = int32_t __attribute__((vector_size(4 * LANES)));
 using U = uint32_t __attribute__((vector_size(4 * LANES)));
+
+constexpr uint32_t EACH_BYTE = 0x01010101;
 
 struct Words {
     U at[4];
@@ -37,6 +39,8 @@ INLINE F to_float(I v) { return __builtin_convertvector(v, F); }
 //   from_half(U)           the low half of each lane, a float16
 //   load_halves, to_half   float16 in memory
 //   look_up(table, U)      each byte, below 16, replaced from the table
+//   gather(table, U*, n)   replaces each word from the table
+//   repeat_byte(U, i)      each word filled with its byte i
 //   fma, max, any, sum_of, max_of, store_bytes
 //   dot4(partial, w, x)    adds the four byte products of each lane to a partial sum, which `widen` makes an int32
 //   WIDE_SUMS              whether partial sums are int32 already, and codes must be unsigned; else two int16
