@@ -20,6 +20,8 @@ class RunnerOptions(Struct, frozen=True):
     mtp: int | None = None  # drafts for each step; None chooses as it goes
     draft_model: str | None = None  # path of a GGUF file with the MTP block
     lookup: bool = False  # draft by prompt lookup, even with an MTP block
+    projector: str | None = None  # path of a GGUF file with the picture encoder
+    kv_bits: int = 16  # of each cached key and value: 16 or 8
     plan_only: bool = False  # stop after planning
     expert_share: float | None = None  # of the experts that get GPU slots; None is as many as fit
     # The next three are measured at start if None.
@@ -52,6 +54,7 @@ class Ready(Struct, frozen=True, tag=True):
     window_rows: int = 0  # of all decoding sequences in one Step
     mtp: bool = False  # drafts are made on demand, at a cost. Otherwise they are looked up after every step
     vram_bytes: int = 0  # the whole process's, as planned
+    pictures: bool = False  # an encoder for them is loaded
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -77,6 +80,21 @@ class Sampling(Struct, frozen=True):
     @property
     def penalised(self) -> bool:
         return (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+class Picture(Struct, frozen=True):
+    """Decoded, and of the size that the encoder takes."""
+
+    key: int  # a 62-bit hash of the content
+    width: int
+    height: int
+    pixels: bytes
+    rows: int  # this and the next: its grid of tokens
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
 
 
 class Admission(Struct, array_like=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from strata.errors import StrataError
-from strata.messages import Sampling, Token
+from strata.messages import Picture, Sampling, Token
 
 Finish = Literal["stop", "length", "cancelled"]
 
@@ -34,6 +34,8 @@ class Request:
     reuse: bool = True  # False computes the whole prompt, whatever is cached
     marks: tuple[int, ...] = ()  # prompt lengths that later prompts are likely to share
     constraint: Constraint | None = None
+    # In order, each with the index of its first row in `prompt`, which holds a placeholder for each of its tokens.
+    pictures: tuple[tuple[int, Picture], ...] = ()
 
 
 class Generation:
