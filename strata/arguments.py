@@ -152,6 +152,7 @@ def make_parser() -> Parser:
     add("--expert-profile", metavar="FILE", help="routing counts to start from, or none (the model's, in the cache)")
     add("--expert-profile-save", metavar="FILE", help="where to keep routing counts, or none (likewise)")
 
+    parser.set_defaults(projector=defaults.projector, kv_bits=defaults.kv_bits)
     add_llama_flags(parser)
     return parser
 
