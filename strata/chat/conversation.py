@@ -14,6 +14,7 @@ from strata.chat import dialect
 from strata.chat.arguments import Schema
 from strata.chat.constraint import token_trie
 from strata.chat.defaults import EFFORTS, ChatDefaults
+from strata.chat.gallery import Gallery
 from strata.chat.marks import Messages, Prompt
 from strata.chat.parser import Opening
 from strata.chat.syntax import END_THINK, THINK, to_json
@@ -39,6 +40,12 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Attachment:
+    is_picture: bool = False
+    data: str | None = None  # in Base64, if it came inline
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
     text: str
@@ -46,6 +53,8 @@ class Message:
     reasoning: str | None = None
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # the call that a tool message answers
+    parts: tuple[str | Attachment, ...] = ()  # if it has attachments, for each of which `text` holds MEDIA_NOTE
+    origin: int = 0  # its index in the client's list, where one message may hold several of these
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Conversation:
     thinking: bool | None = None
     effort: str | None = None  # one of EFFORTS
     budget: int | None = None  # tokens of reasoning
+    gallery: Gallery | None = None  # the pictures that its texts stand for, once they are read
 
     @property
     def prefix(self) -> str:
@@ -119,12 +129,12 @@ class Renderer:
         try:
             listed = {"tools": tools} if tools and self.dialect.has_tools else {}
             turns = self._fit(messages if listed else self._teach(messages, tools), bool(tools))
-            prompt = self.template.prompt(turns, variables | listed, marked, check)
+            prompt = self.template.prompt(turns, variables | listed, marked, check, conversation.gallery)
         except TemplateFailure:
             turns = self._alternate(self._teach(messages, tools), bool(tools))
-            prompt = self.template.prompt(turns, variables, marked, check)
+            prompt = self.template.prompt(turns, variables, marked, check, conversation.gallery)
         if conversation.thinking is False and self.opening(conversation, prompt.ids) == "reasoning":  # it has no switch
-            return Prompt(prompt.ids + self.tokenizer.encode(self.dialect.end_of_reasoning), prompt.marks)
+            return prompt._replace(ids=prompt.ids + self.tokenizer.encode(self.dialect.end_of_reasoning))
         return prompt
 
     def opening(self, conversation: Conversation, prompt: list[int]) -> Opening:

@@ -8,6 +8,8 @@ from itertools import compress, count
 from operator import ne
 from typing import Any, NamedTuple
 
+from strata.chat.gallery import Placed
+
 Messages = list[dict[str, Any]]
 
 OTHER_TEXT = "\x01"  # unlike the start of any real message, and not trimmed away
@@ -16,6 +18,7 @@ OTHER_TEXT = "\x01"  # unlike the start of any real message, and not trimmed awa
 class Prompt(NamedTuple):
     ids: list[int]
     marks: tuple[int, ...] = ()  # ascending lengths, each above 0 and below that of `ids`
+    pictures: Placed = ()
 
 
 def likely_next(messages: Messages, replying: bool) -> Iterator[Messages]:

@@ -4,10 +4,12 @@ The model may have split a word its own way, or laid out a call unlike the templ
 """
 
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from hashlib import blake2b
 from itertools import compress, count, pairwise
 from threading import Lock
+
+from strata.chat.gallery import Placed
 
 MAX_TOKENS = 2**22  # remembered in all, at 4 bytes each
 OVERHEAD = 64  # of an entry, in tokens
@@ -33,12 +35,17 @@ class Spellings:
                 _, (_, oldest) = self._known.popitem(last=False)
                 self._size -= len(oldest) + OVERHEAD
 
-    def restore(self, ids: list[int]) -> list[int]:
+    def restore(self, ids: list[int], pictures: Placed = ()) -> tuple[list[int], Placed]:
+        """The pictures move with their rows."""
         if not self._known:
-            return ids
+            return ids, pictures
         ends = compress(count(), map(self._stop_tokens.__contains__, ids))
         so_far, restored = blake2b(), array("I")
+        waiting, moved = deque(pictures), []
         for start, end in pairwise([0, *ends, len(ids)]):
+            while waiting and waiting[0][0] < end:
+                index, picture = waiting.popleft()
+                moved.append((index - start + len(restored), picture))
             turn, trial = array("I", ids[start:end]), so_far.copy()
             trial.update(turn)
             with self._lock:
@@ -48,4 +55,4 @@ class Spellings:
                     turn[len(turn) - length :] = written
             so_far.update(turn)
             restored += turn
-        return restored.tolist()
+        return restored.tolist(), tuple(moved)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from itertools import starmap
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -13,6 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from strata.chat.gallery import Gallery
 from strata.chat.marks import Prompt, likely_next, shared_lengths
 from strata.chat.spellings import Spellings
 from strata.chat.tokenizer import Tokenizer
@@ -57,7 +59,12 @@ class ChatTemplate:
         return self.prompt(messages, variables, marked=True)
 
     def prompt(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any], marked: bool, check: Check | None = None
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any],
+        marked: bool,
+        check: Check | None = None,
+        gallery: Gallery | None = None,
     ) -> Prompt:
         quoter = self._tokenizer.quoter
         try:
@@ -74,8 +81,13 @@ class ChatTemplate:
             for other in likely_next(messages, variables.get("add_generation_prompt", True) and not continuing):
                 with suppress(StrataError):  # what the template refuses costs a mark, not the request
                     texts.append(self._render(other, {**variables, "add_generation_prompt": False}))
-        ids, *others = map(self.spellings.restore, self._tokenizer.encode_all(texts, add_special=True))
-        return Prompt(ids, shared_lengths(ids, others))
+        encoded = (gallery or Gallery()).encode_all(texts, self._tokenizer)
+        (ids, pictures), *others = starmap(self.spellings.restore, encoded)
+        likely = [other for other, _ in others]
+        if marked and pictures:  # another question about the last picture
+            start, picture = pictures[-1]
+            likely.append(ids[: start + picture.tokens + 1])
+        return Prompt(ids, shared_lengths(ids, likely), pictures)
 
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         """The prompt as text. With `continue_final_message`, it ends inside the last message."""

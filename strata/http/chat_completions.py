@@ -21,8 +21,8 @@ from strata.http.history import (
     Name,
     OutputFormat,
     call_of,
+    message_of,
     template_variables,
-    text_of,
     tool_of,
 )
 from strata.http.openai import Body, Format, Json, finite, respond
@@ -102,9 +102,10 @@ def _message(index: int, message: ChatMessage) -> Message:
     if message.role not in ROLES:
         raise BadField(f"messages[{index}].role", f"expected one of {', '.join(ROLES)}")
     calls = [(call.id, call.function or Function()) for call in message.tool_calls or ()]
-    return Message(
+    return message_of(
         ROLES[message.role],
-        text_of(message.content),
+        message.content,
+        index,
         name=message.name,
         reasoning=message.reasoning_content or message.reasoning,
         calls=tuple(call_of(id, function.name, function.arguments) for id, function in calls),

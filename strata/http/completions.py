@@ -55,7 +55,7 @@ def _around_gap(service: Service, prefixes: list[Prompt], suffix: str) -> list[P
         raise BadField("suffix", "this model has no fill-in-the-middle tokens")
     bos, (before, after, gap) = service.encode("", "prompt"), markers
     rest = [after, *service.encode(suffix, "suffix")[len(bos) :], gap]
-    return [Prompt([*bos, before, *ids[len(bos) * (ids[:1] == bos) :], *rest]) for ids, _ in prefixes]
+    return [Prompt([*bos, before, *ids[len(bos) * (ids[:1] == bos) :], *rest]) for ids, *_ in prefixes]
 
 
 def _plan(service: Service, body: CompletionBody) -> tuple[Job, "TextFormat"]:

@@ -1,12 +1,15 @@
 """What the chat protocols have in common when they become a Conversation. Nothing here refuses a history."""
 
 import base64
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from strata.chat.conversation import MEDIA_NOTE, Tool, ToolCall
+from strata.chat.conversation import MEDIA_NOTE, Attachment, Message, Role, Tool, ToolCall
 from strata.chat.syntax import to_json
 from strata.http.body import loads
 from strata.http.errors import BadField
@@ -14,6 +17,7 @@ from strata.http.errors import BadField
 MAX_MESSAGES = 2**16
 MAX_TOOLS = 2048
 SEAL = "strata1:"
+DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 # What the server itself tells the template.
 RESERVED_VARIABLES = {"self", "messages", "tools", "add_generation_prompt", "continue_final_message"}
 
@@ -41,22 +45,48 @@ def template_variables(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
+def message_of(role: Role, content: Any, origin: int, **fields: Any) -> Message:
+    parts = tuple(_parts(content))
+    attached = any(isinstance(part, Attachment) for part in parts)
+    return Message(role, _join(parts), parts=parts if attached else (), origin=origin, **fields)
+
+
 def text_of(content: Any) -> str:
+    return _join(_parts(content))
+
+
+def _join(parts: Iterable[str | Attachment]) -> str:
+    return "\n".join(part if isinstance(part, str) else MEDIA_NOTE for part in parts)
+
+
+def _parts(content: Any) -> Iterator[str | Attachment]:
     """Of a string, a part or a list of parts, in any of the protocols."""
     match content:
         case None | str():
-            return content or ""
+            yield content or ""
         case list():
-            return "\n".join(map(text_of, content))
+            yield from chain.from_iterable(map(_parts, content))
+        case {"type": "image_url" | "input_image" | "image"}:
+            yield Attachment(True, _inline_data(content))
         case {"text": str(text)} | {"refusal": str(text)}:
-            return text
+            yield text
         case {"type": "tool_reference", "tool_name": str(name)}:
-            return f"[Tool available] {name}"
+            yield f"[Tool available] {name}"
         case {"source": {"type": "text", "data": inner} | {"content": inner}} | {"content": list(inner)}:
-            return text_of([*filter(None, [content.get("title")]), inner])  # a document or a search result
+            yield from _parts([*filter(None, [content.get("title")]), inner])  # a document or a search result
         case {"type": "text" | "input_text" | "output_text"}:
-            return "" if content.get("text") is None else to_json(content["text"])
-    return MEDIA_NOTE
+            yield "" if content.get("text") is None else to_json(content["text"])
+        case _:
+            yield Attachment()
+
+
+def _inline_data(picture: dict[str, Any]) -> str | None:
+    match picture:
+        case {"source": {"data": str(data)}} | {"data": str(data)}:
+            return data
+        case {"image_url": str(url) | {"url": str(url)}} | {"source": {"url": str(url)}}:
+            return url[head.end() :] if (head := DATA_URL.match(url)) else None
+    return None
 
 
 def call_of(id: str | None, name: str | None, arguments: Any) -> ToolCall:

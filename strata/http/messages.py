@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -22,6 +23,7 @@ from strata.http.history import (
     OutputFormat,
     arguments_of,
     call_of,
+    message_of,
     seal,
     template_variables,
     text_of,
@@ -76,7 +78,7 @@ class MessagesBody(Options, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
 
-def _messages(message: InputMessage) -> Iterator[Message]:
+def _messages(index: int, message: InputMessage) -> Iterator[Message]:
     """Results come first, since they must follow their calls."""
     texts, thoughts, calls, has_results = [], [], [], False
     for block in message.content if isinstance(message.content, list) else [message.content]:
@@ -86,16 +88,22 @@ def _messages(message: InputMessage) -> Iterator[Message]:
             case {"type": "tool_use", **rest}:
                 calls.append(call_of(text_of(rest.get("id")), text_of(rest.get("name")), rest.get("input")))
             case {"type": "tool_result", **rest}:
-                text, has_results = "[Error] " * bool(rest.get("is_error")) + text_of(rest.get("content")), True
-                yield Message("tool", text, call_id=text_of(rest.get("tool_use_id")))
+                result = message_of("tool", rest.get("content"), index, call_id=text_of(rest.get("tool_use_id")))
+                has_results = True
+                yield _failed(result) if rest.get("is_error") else result
             case _:
                 texts.append(block)
     if texts or calls or not has_results:
-        yield Message(message.role, text_of(texts), reasoning="\n".join(filter(None, thoughts)), calls=tuple(calls))
+        yield message_of(message.role, texts, index, reasoning="\n".join(filter(None, thoughts)), calls=tuple(calls))
+
+
+def _failed(result: Message) -> Message:
+    return replace(result, text=f"[Error] {result.text}", parts=result.parts and ("[Error]", *result.parts))
 
 
 def _conversation(body: MessagesBody) -> Conversation:
-    messages = [Message("system", text_of(body.system)), *(m for each in body.messages for m in _messages(each))]
+    messages = [message_of("system", body.system, 0)]
+    messages += (message for index, each in enumerate(body.messages) for message in _messages(index, each))
     tools = tuple(
         tool_of(f"tools[{index}].name", tool.name, tool.description, tool.input_schema)
         for index, tool in enumerate(body.tools)
@@ -211,5 +219,5 @@ async def messages(request: web.Request) -> web.StreamResponse:
 
 async def count_tokens(request: web.Request) -> web.Response:
     service = service_of(request)
-    _, count = await read(request, MessagesBody, lambda body: service.count(_conversation(body), "messages"))
+    _, count = await read(request, MessagesBody, lambda body: service.count(_conversation(body), "messages"), slow=True)
     return json_response({"input_tokens": count})

@@ -20,6 +20,7 @@ from strata.http.history import (
     Name,
     OutputFormat,
     call_of,
+    message_of,
     template_variables,
     text_of,
     tool_of,
@@ -127,7 +128,7 @@ def _all_tools(body: ResponsesBody) -> list[tuple[Tool, Callee]]:
 def _message(index: int, item: Item) -> Message | None:
     match item.type:
         case None | "message" if item.role:
-            return Message("system" if item.role == "developer" else item.role, text_of(item.content))
+            return message_of("system" if item.role == "developer" else item.role, item.content, index)
         case "message":
             raise BadField(f"input[{index}].role", "it is required")
         case None | "item_reference":
@@ -140,7 +141,7 @@ def _message(index: int, item: Item) -> Message | None:
             call = call_of(item.call_id, _full_name(item.namespace, item.name), arguments)
             return Message("assistant", "", calls=(call,))
         case "function_call_output" | "custom_tool_call_output":
-            return Message("tool", text_of(item.output), call_id=item.call_id or "")
+            return message_of("tool", item.output, index, call_id=item.call_id or "")
     return None  # of a hosted tool
 
 
@@ -195,5 +196,5 @@ async def responses(request: web.Request) -> web.StreamResponse:
 
 async def input_tokens(request: web.Request) -> web.Response:
     service = service_of(request)
-    _, count = await read(request, ResponsesBody, lambda body: service.count(_conversation(body), "input"))
+    _, count = await read(request, ResponsesBody, lambda body: service.count(_conversation(body), "input"), slow=True)
     return json_response({"object": "response.input_tokens", "input_tokens": count})

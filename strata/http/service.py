@@ -12,6 +12,7 @@ from strata.chat.constraint import GrammarError
 from strata.chat.conversation import Conversation, Renderer
 from strata.chat.defaults import ChatDefaults
 from strata.chat.marks import Prompt
+from strata.chat.pictures import BadPicture, PictureReader
 from strata.chat.template import TemplateFailure
 from strata.chat.tokenizer import Tokenizer
 from strata.chat.turn import plan_turn
@@ -42,6 +43,7 @@ class Service:
     ping_seconds: float = 10  # of silence in a stream; 0 sends no pings
     cache_prompt: bool = True  # for requests that do not say
     seed: int | None = None  # likewise
+    pictures: PictureReader | None = None  # None for a model that reads only text
     observers: list[Callable[[Answer], None]] = field(default_factory=list)  # each is called when an answer ends
     _answers: set[Answer] = field(default_factory=set)
 
@@ -49,6 +51,10 @@ class Service:
     def supports_tools(self) -> bool:
         """A model whose template knows no tools is told of them in its system message."""
         return self.renderer is not None
+
+    @property
+    def sees(self) -> bool:
+        return self.pictures is not None and self.renderer is not None
 
     def render(self, conversation: Conversation, param: str) -> Prompt:
         """Here and below, `param` is the protocol's name for the field, for errors."""
@@ -65,11 +71,24 @@ class Service:
         if self.renderer is None:
             advice = "use /v1/completions, or start the server with --chat-template-file"
             raise ApiError(400, f"This model has no chat template for `{param}`: {advice}.", param)
-        self._refuse_hopeless("".join(message.text for message in conversation.messages), param)
+        text = "".join(message.text for message in conversation.messages)
+        self._refuse_hopeless(text, param)
+        conversation = self._with_pictures(conversation, param, len(text))
         try:  # tools and reasoning count too, but only the template knows how much of them it shows
             return self.renderer.render(conversation, marked, lambda text: self._refuse_hopeless(text, param))
         except TemplateFailure as error:
             raise BadField(param, str(error)) from None
+
+    def _with_pictures(self, conversation: Conversation, param: str, characters: int) -> Conversation:
+        def refuse_hopeless(tokens: int) -> None:
+            """Small files can hold many pixels, so those that cannot fit are not decoded."""
+            if tokens > self.engine.ready.context:
+                raise Overflow(param, tokens + characters // 4, self.engine.ready.context, exact=False)
+
+        try:
+            return self.pictures.read(conversation, refuse_hopeless) if self.pictures else conversation
+        except BadPicture as error:
+            raise BadField(param if error.origin is None else f"{param}[{error.origin}]", str(error)) from None
 
     def encode(self, text: str, param: str) -> list[int]:
         self._refuse_hopeless(text, param)
@@ -100,7 +119,7 @@ class Service:
         stop_tokens = frozenset(() if options.ignore_eos else self.tokenizer.stop_tokens)
         reuse = self.cache_prompt if options.cache_prompt is None else options.cache_prompt
         requests = []
-        for prompt, marks in prompts:
+        for prompt, marks, pictures in prompts:
             if not prompt:
                 raise BadField(param, "a prompt needs at least one token")
             room = ready.context - len(prompt)
@@ -109,7 +128,9 @@ class Service:
             self.check_ids(prompt, param)
             for _ in range(options.n):
                 sampling = next(samplings)
-                requests.append(Request(prompt, min(limit, room), sampling, stop_tokens, reuse, marks))
+                requests.append(
+                    Request(prompt, min(limit, room), sampling, stop_tokens, reuse, marks, pictures=pictures)
+                )
         return Job(requests, options.n, options.stop_strings())
 
     def plan_chat(

@@ -1,4 +1,4 @@
-"""Which of a repository's or folder's GGUF files a quant name stands for."""
+"""Which of a repository's or folder's GGUF files a quant name stands for, and which may be a model's projector."""
 
 import re
 from collections.abc import Iterable
@@ -12,6 +12,8 @@ PREFERRED = (
 )  # fmt: skip
 NOT_A_MODEL = re.compile(r"mmproj|(^|/)(\.|mtp[-_./])|imatrix\.gguf$", re.IGNORECASE)
 MENTIONS_MTP = re.compile(r"[-_.]mtp([-_.]|$)", re.IGNORECASE)
+PROJECTOR_NAME = re.compile(r"(.*/)?(?!\.)[^/]*mmproj[^/]*\.gguf", re.IGNORECASE)
+PROJECTOR_TYPES = ("bf16", "f16", "f32")  # the best first
 QUANT_NAME = re.compile(r"(?<=[-_./])(UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)(?=$|[-.])", re.IGNORECASE)
 
 
@@ -40,3 +42,23 @@ def choose_gguf(models: dict[str, list[str]], quant: str, source: str) -> list[s
     choices = sorted({found[0] if (found := QUANT_NAME.search(name)) else name for name in models})
     problem = f"has no {quant} file" if quant else "needs a :quant after its name"
     raise StrataError(f"{source} {problem}; it has {', '.join(choices)}")
+
+
+def projectors(files: Iterable[str], model: str) -> list[str]:
+    """Those named after the model first, then those that name none, then the rest."""
+
+    def rank(file: str) -> tuple[bool, int, int, str]:
+        types = (index for index, type in enumerate(PROJECTOR_TYPES) if type in file.lower())
+        return names_another(file, model), -len(_subject(file)), next(types, len(PROJECTOR_TYPES)), file
+
+    return sorted(filter(PROJECTOR_NAME.fullmatch, files), key=rank)
+
+
+def names_another(projector: str, model: str) -> bool:
+    return _subject(projector) not in _subject(model)
+
+
+def _subject(file: str) -> str:
+    """What is left of a file's name without what any model's may hold."""
+    name = QUANT_NAME.sub("", "-" + file.rpartition("/")[2]).lower()
+    return re.sub(r"mmproj|model|gguf|fp(16|32)|[\W_]", "", name)

@@ -3,12 +3,15 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from strata.errors import StrataError
-from strata.weights.choose import choose_gguf, gguf_models
+from strata.weights.choose import QUANT_NAME, choose_gguf, gguf_models, names_another, projectors
+from strata.weights.projector import KINDS, Projector
+from strata.weights.reader import open_model
 
 if TYPE_CHECKING:
     from strata.weights.repository import Repository
@@ -32,6 +35,46 @@ def resolve(model: str) -> Path:
         return _from_hub(source, quant)
     except OSError as error:
         raise StrataError(f"{error.filename or model}: {error.strerror or error}") from None
+
+
+def find_projector(model: str, path: Path) -> Path | None:
+    """The projector for `path`, which `model` resolved to. One that cannot be used costs a warning, not the server."""
+    metadata = open_model(path).metadata
+    architecture = str(metadata.get("general.architecture"))
+    kinds = [kind for kind in KINDS.values() if architecture.startswith(kind.architectures)]
+    if not kinds:
+        return None
+    try:
+        for candidate in _projectors(model, path):
+            try:
+                projector = Projector(open_model(candidate))
+            except StrataError as error:
+                log.warning("Passing over a projector: %s", error)
+                continue
+            if projector.kind in kinds and projector.width == metadata.get(f"{architecture}.embedding_length"):
+                return candidate
+            log.info("%s is the projector of another model", candidate.name)
+    except (StrataError, OSError) as error:
+        log.warning("Pictures are off, since no projector could be looked for: %s", error)
+    return None
+
+
+def _projectors(model: str, path: Path) -> Iterator[Path]:
+    source = os.path.expanduser(model).rsplit(":", 1)[0]
+    on_hub = is_repo_id(source) and not os.path.exists(source) and not os.path.exists(model)
+    folder = path.absolute().parent
+    # The shards of a large model lie in a folder for their quant, below the projector.
+    for each in [folder, folder.parent] if QUANT_NAME.fullmatch(f"/{folder.name}", pos=1) else [folder]:
+        for name in projectors(os.listdir(each), path.name):
+            if on_hub or not names_another(name, path.name):
+                yield each / name
+            else:
+                log.info("%s is named after another model; --mmproj would use it all the same", name)
+    if on_hub:
+        from strata.weights.repository import Repository
+
+        repository = Repository.latest(source)
+        yield from map(repository.download, projectors(repository.files, path.name))
 
 
 def is_repo_id(source: str) -> bool:

@@ -11,7 +11,10 @@ from strata.weights.convert import family_of
 from strata.weights.convert.checkpoint import SHARD_INDEX, WHOLE_FILE, read_settings, shard_names
 
 LISTING_TIMEOUT = 10  # seconds
-SMALL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", SHARD_INDEX)
+SMALL_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", SHARD_INDEX,
+    "preprocessor_config.json", "processor_config.json",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

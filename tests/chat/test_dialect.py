@@ -83,7 +83,7 @@ def test_a_spelling_holds_for_its_own_conversation_until_it_is_pushed_out(monkey
     known = spellings.Spellings(TOKENIZER.stop_tokens)
 
     def restored(question, reply=b"an oak"):
-        return known.restore([question, END, *reply, END, 7])
+        return known.restore([question, END, *reply, END, 7])[0]
 
     known.remember([1, END, *b"an "], [*b"oak"], [OAK])
     assert restored(1) == [1, END, *b"an ", OAK, END, 7]

@@ -72,7 +72,7 @@ def template(request, real):
 
 
 def assert_resumes(template, messages, later, **variables):
-    ids, marks = template.encode_marked(messages, **variables)
+    ids, marks, _ = template.encode_marked(messages, **variables)
     assert ids == template.encode(messages, **variables)
     assert list(marks) == sorted(set(marks)) and marks[0] > 0 and marks[-1] < len(ids)
     later_ids = template.encode(later, **variables | {"continue_final_message": False})
@@ -108,9 +108,9 @@ def test_a_continued_reply(template):
 
 def test_what_the_template_refuses_costs_only_marks():
     template = ChatTemplate("{{ raise_exception('no') if messages | length != 4 }}" + tiny.TEMPLATE, TOKENIZER)
-    ids, marks = template.encode_marked(CHAT)
+    ids, marks, _ = template.encode_marked(CHAT)
     assert ids == template.encode(CHAT) and len(marks) == 1
-    assert ChatTemplate("", TOKENIZER).encode_marked([]) == ([], ())
+    assert ChatTemplate("", TOKENIZER).encode_marked([]) == ([], (), ())
 
 
 def test_the_number_of_renderings_does_not_follow_that_of_messages():
