@@ -1,5 +1,6 @@
 """Tiny random models, saved by transformers and converted by Strata. Nothing is downloaded."""
 
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 from strata.weights.convert import convert
-from tests import tiny_hybrids
+from tests import tiny_flash, tiny_hybrids
 
 VOCAB_SIZE = 320
 CONTEXT = 1024
@@ -54,6 +55,7 @@ _CONFIGS = {
 }
 VARIANTS = tuple(_CONFIGS)
 HYBRID_VARIANTS = tuple(tiny_hybrids.CONFIGS)
+FLASH_VARIANTS = tuple(tiny_flash.CONFIGS)  # their MTP block is in `mtp-<name>.gguf`, beside the model
 MTP_VARIANTS = tiny_hybrids.WITH_MTP
 
 
@@ -64,6 +66,8 @@ def build(variant, folder, type="f32"):
     model.save_pretrained(checkpoint)
     if variant in HYBRID_VARIANTS:
         tiny_hybrids.complete_checkpoint(variant, checkpoint)
+    if variant in FLASH_VARIANTS:
+        tiny_flash.add_mtp(variant, checkpoint)
     tokenizer().save_pretrained(checkpoint)
     path = Path(folder, f"{variant}-{type}.gguf")
     convert(checkpoint, path, type)
@@ -73,7 +77,9 @@ def build(variant, folder, type="f32"):
 @torch.no_grad()
 def random_model(variant):
     common = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "bos_token_id": 0, "eos_token_id": 2}
-    generator = torch.Generator().manual_seed((VARIANTS + HYBRID_VARIANTS).index(variant))
+    generator = torch.Generator().manual_seed((VARIANTS + HYBRID_VARIANTS + FLASH_VARIANTS).index(variant))
+    if variant in FLASH_VARIANTS:
+        return tiny_flash.random_model(variant, common, generator, LOGIT_STD)
     if variant in HYBRID_VARIANTS:
         return tiny_hybrids.random_model(variant, common, generator, LOGIT_STD)
     config = transformers.AutoConfig.for_model(
@@ -112,6 +118,8 @@ def quantize_with_llama_cpp(source, out, type):
     """Quantise a GGUF of floats. Strata's converter writes no K-quants."""
     import llama_cpp
 
+    if (mtp := source.with_name("mtp-" + source.name)).exists():
+        shutil.copy(mtp, out.with_name("mtp-" + out.name))
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{type.upper()}")
     partial = out.with_suffix(".partial")

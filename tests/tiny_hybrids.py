@@ -26,7 +26,7 @@ def _experts(count, used, inner):
     return {"n_routed_experts": count, "num_experts_per_tok": used, "moe_intermediate_size": inner}
 
 
-def _qwen(model_type, layers, interval, width, attention, delta_net, rotated, sections, **rest):
+def qwen_config(model_type, layers, interval, width, attention, delta_net, rotated, sections, **rest):
     key_heads, value_heads, state_size = delta_net
     return {
         "model_type": model_type,
@@ -63,12 +63,12 @@ CONFIGS = {
         moe_latent_size=128, moe_shared_expert_intermediate_size=256, routed_scaling_factor=5.0,
     ),
     "nemotron-dense": _nemotron("M-*M-", 36, attention=(3, 1, 10), mamba=(6, 10, 2, 12), intermediate_size=52),
-    "qwen35moe": _qwen(
+    "qwen35moe": qwen_config(
         "qwen3_5_moe_text", 4, 3, 256, attention=(4, 2, 256), delta_net=(2, 6, 128), rotated=0.25,
         sections=[11, 11, 10], num_experts=8, num_experts_per_tok=3, moe_intermediate_size=256,
         shared_expert_intermediate_size=512,
     ),
-    "qwen35": _qwen(
+    "qwen35": qwen_config(
         "qwen3_5_text", 5, 2, 36, attention=(3, 1, 24), delta_net=(2, 6, 12), rotated=0.5, sections=[3, 3, 3],
         intermediate_size=52, tie_word_embeddings=True,
     ),
@@ -89,10 +89,10 @@ def random_model(variant, common, generator, logit_std):
                 layer.mixer = type(layer.mixer)(own).eval()
     qwen = variant.startswith("qwen")
     for name, weight in sorted(model.state_dict().items()):
-        _randomise(name, weight, generator, qwen)
+        randomise(name, weight, generator, qwen)
     for module in model.modules():
         if hasattr(module, "A_log"):
-            _spread_decay(module, generator)
+            spread_decay(module, generator)
     # The last norm sets the logits' size. Its random signs keep a tied head from always predicting its input.
     signs = torch.randint(2, (config.hidden_size,), generator=generator) * 2 - 1
     norm, offset = (model.model.norm, 1) if qwen else (model.model.norm_f, 0)
@@ -100,7 +100,7 @@ def random_model(variant, common, generator, logit_std):
     return model
 
 
-def _randomise(name, weight, generator, qwen):
+def randomise(name, weight, generator, qwen):
     if weight.ndim > 1:
         return weight.normal_(0, weight.shape[-1] ** -0.5, generator=generator)
     if name.endswith("e_score_correction_bias"):
@@ -109,7 +109,7 @@ def _randomise(name, weight, generator, qwen):
     return weight.uniform_(-0.5, 0.5, generator=generator).add_(0 if around_zero else 1)
 
 
-def _spread_decay(mixer, generator):
+def spread_decay(mixer, generator):
     """In random order, the heads remember from several hundred tokens down to less than one."""
     speed = torch.linspace(0, 1, len(mixer.A_log))[torch.randperm(len(mixer.A_log), generator=generator)]
     mixer.A_log.uniform_(-0.2, 0.2, generator=generator).add_(math.log(0.02) + speed * math.log(150))
@@ -150,5 +150,5 @@ def add_mtp(folder):
         norms = ("layers.0.enorm", "layers.0.hnorm", "layers.1.final_layernorm")
     shapes |= {f"mtp.{name}.weight": (width,) for name in norms}
     generator = torch.Generator().manual_seed(0)
-    tensors |= {name: _randomise(name, torch.empty(shapes[name]), generator, qwen) for name in sorted(shapes)}
+    tensors |= {name: randomise(name, torch.empty(shapes[name]), generator, qwen) for name in sorted(shapes)}
     safetensors.torch.save_file(tensors, path, {"format": "pt"})

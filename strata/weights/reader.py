@@ -95,7 +95,8 @@ def _map(path: Path) -> mmap.mmap:
 def _view(body: np.ndarray, entry: TensorEntry, alignment: int, following: int | None) -> StoredTensor:
     """`following` is the offset of the next tensor in the file."""
     what = f"the tensor {entry.name!r}"
-    if entry.type not in SUPPORTED_TYPES:
+    is_table = entry.type == QuantType.I32 and entry.name.endswith("tid2eid.weight")  # the experts of each token
+    if entry.type not in SUPPORTED_TYPES and not is_table:
         name = TYPE_NAMES.get(entry.type, f"number {entry.type}")
         supported = ", ".join(known.name for known in SUPPORTED_TYPES)
         raise StrataError(f"{what} has the unsupported type {name}; supported are {supported}")

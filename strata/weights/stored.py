@@ -24,7 +24,9 @@ BLOCK_SIZES = gguf.GGML_QUANT_SIZES | {QuantType["Q2_0"]: (64, 18)}  # values an
 
 
 def decode(data: np.ndarray, type: QuantType) -> np.ndarray:
-    """Rows of bytes as rows of float32."""
+    """Rows of bytes as rows of float32, or of int32 for I32."""
+    if type == QuantType.I32:
+        return data.view(np.int32)
     if type != QuantType["Q2_0"]:
         return gguf.dequantize(data, type)
     blocks = data.reshape(-1, 18)

@@ -11,3 +11,12 @@ def distance_in_llama_cpp(model, path, ids):
     with torch.no_grad():
         expected = model(torch.tensor([ids])).logits[0].log_softmax(-1)
     return (expected.exp() * (expected - actual)).sum(-1).mean().item()
+
+
+def logits_in_llama_cpp(path, ids):
+    """With an F32 cache and no flash attention, so that near ties of an indexer fall as in transformers."""
+    llama_cpp = pytest.importorskip("llama_cpp")
+    options = {"n_threads": 1, "n_threads_batch": 1, "type_k": 0, "type_v": 0, "flash_attn": False, "verbose": False}
+    peer = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, **options)
+    peer.eval(ids)
+    return torch.tensor(peer.scores[: len(ids)])

@@ -10,8 +10,7 @@ import torch
 import transformers
 
 from strata.errors import StrataError
-from strata.weights import convert as converter
-from strata.weights.convert import convert
+from strata.weights.convert import convert, output
 from strata.weights.convert.cli import main
 from strata.weights.reader import open_model
 from tests.conftest import REAL_MODELS
@@ -72,7 +71,7 @@ def test_shards_of_half_floats_convert_exactly_in_small_chunks(checkpoint, tmp_p
     (checkpoint / "model.safetensors").unlink()
     model.save_pretrained(checkpoint, max_shard_size="20KB")
     assert len(list(checkpoint.glob("*.safetensors"))) > 2
-    monkeypatch.setattr(converter, "CHUNK_VALUES", 7 * 36)
+    monkeypatch.setattr(output, "CHUNK_VALUES", 7 * 36)
     convert(checkpoint, tmp_path / "m.gguf", "f32")
     tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
     gate_up = next(weight for weight in model.model.layers[2].parameters() if weight.shape == (5, 40, 36))
@@ -87,7 +86,7 @@ def test_memory_does_not_follow_a_tensor_s_size(tiny, tmp_path, monkeypatch):
     safetensors.torch.save_file(wider, tmp_path / "wider")
     (tmp_path / "wider").replace(folder / "model.safetensors")
     edit(folder / "config.json", intermediate_size=2**14)
-    monkeypatch.setattr(converter, "CHUNK_VALUES", 1 << 16)
+    monkeypatch.setattr(output, "CHUNK_VALUES", 1 << 16)
     tracemalloc.start()
     try:
         convert(folder, tmp_path / "m.gguf", "q8_0")

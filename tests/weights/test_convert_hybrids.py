@@ -10,8 +10,7 @@ import torch
 import transformers
 
 from strata.errors import StrataError
-from strata.weights import convert as converter
-from strata.weights.convert import convert
+from strata.weights.convert import convert, output
 from strata.weights.reader import open_model
 from tests.respell import SPELLINGS, Draft
 from tests.tiny import HYBRID_VARIANTS, MTP_VARIANTS, VOCAB_SIZE
@@ -156,7 +155,7 @@ def test_qwen_s_experts_fused_or_apart(copy, monkeypatch, fused):
         for index, expert in enumerate(tensor):
             tensors |= {f"{prefix}.{index}.{p}.weight": t for p, t in zip(parts, expert.chunk(len(parts)), strict=True)}
     checkpoint.tensors = tensors
-    monkeypatch.setattr(converter, "CHUNK_VALUES", 100 * 256)  # chunks that straddle experts
+    monkeypatch.setattr(output, "CHUNK_VALUES", 100 * 256)  # chunks that straddle experts
     assert checkpoint.gives_the_same_file()
 
 
@@ -194,7 +193,7 @@ def test_the_publisher_s_sampling_settings(copy):
 
 def test_memory_does_not_follow_the_size_of_the_experts(tiny, tmp_path, monkeypatch):
     folder = tiny("nemotron-latent")[1].with_name("nemotron-latent")
-    monkeypatch.setattr(converter, "CHUNK_VALUES", 1 << 15)
+    monkeypatch.setattr(output, "CHUNK_VALUES", 1 << 15)
     tracemalloc.start()
     try:
         convert(folder, tmp_path / "m.gguf", "f32")

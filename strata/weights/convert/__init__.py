@@ -1,23 +1,23 @@
 """Convert a safetensors checkpoint to a GGUF file that Strata and llama.cpp both read."""
 
 import os
-from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import gguf
-import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from strata.errors import StrataError
-from strata.weights.convert.checkpoint import Checkpoint, Weight, read_settings
+from strata.weights.convert.checkpoint import Checkpoint, read_settings
+from strata.weights.convert.deepseek4 import DeepSeek4
 from strata.weights.convert.family import Family, Positive, Size
 from strata.weights.convert.granitemoe import GraniteMoe
 from strata.weights.convert.llama import Llama
 from strata.weights.convert.nemotron_h import NemotronH
+from strata.weights.convert.output import write
+from strata.weights.convert.qwen4exp import Qwen4Exp
 from strata.weights.convert.qwen35 import Qwen35, Qwen35Moe
 from strata.weights.convert.vocabulary import add_vocabulary
+from strata.weights.convert.weight import Weight
 from strata.weights.stored import QuantType
 
 FAMILIES: dict[str, type[Family]] = {  # by the `model_type` of config.json
@@ -26,6 +26,8 @@ FAMILIES: dict[str, type[Family]] = {  # by the `model_type` of config.json
     **dict.fromkeys(("nemotron_h", "nemotron_h_puzzle", "nemotron_h_omni"), NemotronH),
     **dict.fromkeys(("qwen3_5", "qwen3_5_text"), Qwen35),
     **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), Qwen35Moe),
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text"), Qwen4Exp),
+    "deepseek_v4": DeepSeek4,
 }
 FILE_TYPES = {
     "bf16": gguf.LlamaFileType.MOSTLY_BF16,
@@ -34,34 +36,47 @@ FILE_TYPES = {
     "f32": gguf.LlamaFileType.ALL_F32,
 }
 DEFAULT_TYPE = "q8_0"
-# A rounded router picks other experts. The others are small, and no factors of a matrix product.
-ALWAYS_F32 = ("ffn_gate_inp.weight", "ssm_a", "ssm_d", "ssm_conv1d.weight", "ssm_norm.weight")
-CHUNK_VALUES = 1 << 20
+SHARED_WITH_MTP = ("token_embd.weight", "output_norm.weight", "output.weight")
+
+File = tuple[gguf.GGUFWriter, dict[str, Weight]]
 
 
 def convert(folder: Path | str, out: Path | str, type: str = DEFAULT_TYPE, name: str | None = None) -> None:
-    """`out` appears whole or not at all. `name` is the model's, by default the folder's."""
+    """`out` appears whole or not at all, after its companions. `name` is the model's, by default the folder's."""
     folder, out, type = Path(folder), Path(out), checked_type(type)
     check_output(out)
     try:
-        checkpoint = Checkpoint(folder)
-        family = family_of(checkpoint.config.get("model_type", str))(checkpoint)
-        weights = dict(family.weights())
-        if left := checkpoint.remaining:
-            raise StrataError(f"{folder}: {len(left)} tensors are not supported, such as {min(left)!r}")
-        writer = gguf.GGUFWriter(None, family.architecture)
-        writer.add_name(name or folder.resolve().name)
-        writer.add_file_type(FILE_TYPES[type])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        family.describe(writer)
-        _add_sampling(writer, folder)
-        add_vocabulary(writer, checkpoint, family.vocab_size)
+        files = _plan(Checkpoint(folder))
         with TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as scratch:
-            partial = Path(scratch, out.name)
-            _write(writer, weights, _choose_types(weights, QuantType[type.upper()]), partial)
-            partial.replace(out)
+            for prefix, (writer, weights) in files.items():
+                writer.add_name(name or folder.resolve().name)
+                writer.add_file_type(FILE_TYPES[type])
+                writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+                write(writer, weights, QuantType[type.upper()], Path(scratch, prefix + out.name))
+            for prefix in reversed(files):
+                Path(scratch, prefix + out.name).replace(out.with_name(prefix + out.name))
     except OSError as error:
         raise StrataError(f"{error.filename or out}: {error.strerror or error}") from None
+
+
+def _plan(checkpoint: Checkpoint) -> dict[str, File]:
+    """The model's file and its companions, by the prefix of their names."""
+    family = family_of(checkpoint.config.get("model_type", str))(checkpoint)
+    weights, mtp = dict(family.weights()), dict(family.mtp_file())
+    if left := checkpoint.remaining:
+        raise StrataError(f"{checkpoint.folder}: {len(left)} tensors are not supported, such as {min(left)!r}")
+    files = {"": (_describe(family, int(family.has_mtp)), weights)}
+    if mtp:
+        files["mtp-"] = _describe(family, 1), {name: weights[name] for name in SHARED_WITH_MTP if name in weights} | mtp
+    return files
+
+
+def _describe(family: Family, mtp: int) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(None, family.architecture)
+    family.describe(writer, mtp)
+    _add_sampling(writer, family.checkpoint.folder)
+    add_vocabulary(writer, family.checkpoint, family.vocab_size)
+    return writer
 
 
 def check_output(out: Path) -> None:
@@ -91,45 +106,3 @@ def _add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
             add(settings.get(key, Positive))
     if settings.get("top_k", int, 0) > 0:
         writer.add_sampling_top_k(settings.get("top_k", Size))
-
-
-def _choose_types(weights: dict[str, Weight], wanted: QuantType) -> dict[str, QuantType]:
-    head = "output.weight" if "output.weight" in weights else "token_embd.weight"
-
-    def choose(name: str, shape: tuple[int, ...]) -> QuantType:
-        if len(shape) == 1 or name.endswith(ALWAYS_F32):
-            return QuantType.F32
-        if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
-            return QuantType.F16
-        if name == head and wanted == QuantType.Q4_0:  # its errors go straight into the logits
-            return QuantType.Q8_0
-        return wanted
-
-    return {name: choose(name, weight.shape) for name, weight in weights.items()}
-
-
-def _write(writer: gguf.GGUFWriter, weights: dict[str, Weight], types: dict[str, QuantType], path: Path) -> None:
-    total = 0
-    for name, weight in weights.items():
-        size = prod(gguf.quant_shape_to_byte_shape(weight.shape, types[name]))
-        writer.add_tensor_info(name, weight.shape, np.dtype(np.float32), size, raw_dtype=types[name])
-        total += size
-    try:
-        writer.write_header_to_file(path)
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    finally:
-        writer.close()
-
-    columns = TextColumn("{task.description}", markup=False), BarColumn(None), DownloadColumn(), TimeRemainingColumn()
-    with path.open("ab") as file, Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task(f"Writing {path.name}", total=total)
-        for name, weight in weights.items():
-            writer.write_padding(file, file.tell())
-            rows, step = weight.row_numbers().reshape(-1), max(1, CHUNK_VALUES // weight.shape[-1])
-            for start in range(0, len(rows), step):
-                chunk = gguf.quantize(weight.read(rows[start : start + step]), types[name])
-                progress.advance(task, file.write(chunk.tobytes()))
-        writer.write_padding(file, file.tell())
-        file.flush()
-        os.fsync(file.fileno())

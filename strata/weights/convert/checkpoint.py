@@ -2,9 +2,9 @@
 
 import json
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,51 +12,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from strata.errors import StrataError
+from strata.weights.convert.weight import Weight
 from strata.weights.metadata import Metadata
 
 log = logging.getLogger(__name__)
 
 WHOLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
-NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A tensor that is not in memory. Its rows run along the last axis, and are numbered across all the others."""
-
-    shape: tuple[int, ...]
-    read: Callable[[np.ndarray], np.ndarray]  # row numbers to a float32 matrix
-
-    @staticmethod
-    def of(values: np.ndarray) -> "Weight":
-        return Weight(values.shape, values.astype(np.float32).reshape(-1, values.shape[-1]).__getitem__)
-
-    @staticmethod
-    def stack(matrices: list["Weight"]) -> "Weight":
-        height, width = matrices[0].shape
-
-        def read(rows: np.ndarray) -> np.ndarray:
-            values, owners = np.empty((len(rows), width), np.float32), rows // height
-            for owner in np.unique(owners):
-                values[owners == owner] = matrices[owner].read(rows[owners == owner] % height)
-            return values
-
-        return Weight((len(matrices), height, width), read)
-
-    def load(self) -> np.ndarray:
-        """All values at once: for small tensors."""
-        return self.read(self.row_numbers().reshape(-1)).reshape(self.shape)
-
-    def row_numbers(self) -> np.ndarray:
-        return np.arange(prod(self.shape[:-1])).reshape(self.shape[:-1])
-
-    def select(self, rows: np.ndarray) -> "Weight":
-        """The tensor of these rows: `row_numbers()`, sliced or reordered."""
-        flat = rows.reshape(-1)
-        return Weight((*rows.shape, self.shape[-1]), lambda wanted: self.read(flat[wanted]))
-
-    def select_columns(self, columns: np.ndarray) -> "Weight":
-        return Weight((*self.shape[:-1], len(columns)), lambda rows: self.read(rows).take(columns, axis=1))
+FLOATS, INTEGERS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}, {"I64": "<i8", "I32": "<i4"}
+NUMPY_TYPES = FLOATS | INTEGERS
 
 
 @dataclass(frozen=True)
@@ -66,10 +29,12 @@ class _Location:
     dtype: str
     shape: tuple[int, ...]
 
+    def map(self) -> np.ndarray:
+        """Mapped afresh each time, so that pages already converted do not stay resident."""
+        return np.asarray(np.memmap(self.path, NUMPY_TYPES[self.dtype], "r", self.offset, self.shape))
+
     def read(self, rows: np.ndarray) -> np.ndarray:
-        # Mapped afresh each time, so that pages already converted do not stay resident.
-        mapped = np.memmap(self.path, NUMPY_TYPES[self.dtype], "r", self.offset, self.shape)
-        values = np.asarray(mapped).reshape(-1, self.shape[-1])[rows]
+        values = self.map().reshape(-1, self.shape[-1])[rows]
         if self.dtype == "BF16":  # the upper half of a float32
             return (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32, copy=False)
@@ -86,8 +51,11 @@ class Checkpoint:
             self.remaining |= _locate_tensors(folder / name)
 
     def rename(self, prefix: str, replacement: str) -> None:
-        for name in [name for name in self.remaining if name.startswith(prefix)]:
-            new_name = replacement + name.removeprefix(prefix)
+        self.rename_matches("^" + re.escape(prefix), replacement)
+
+    def rename_matches(self, pattern: str, replacement: str) -> None:
+        for name in list(filter(re.compile(pattern).search, self.remaining)):
+            new_name = re.sub(pattern, replacement, name)
             if new_name in self.remaining:
                 raise StrataError(f"{self.folder}: {name!r} and {new_name!r} name the same tensor")
             self.remaining[new_name] = self.remaining.pop(name)
@@ -99,14 +67,22 @@ class Checkpoint:
             del self.remaining[name]
 
     def take(self, name: str, *shape: int) -> Weight:
+        """A length of -1 fits any."""
+        found = self._pop(name, shape, FLOATS)
+        return Weight(found.shape, found.read)
+
+    def take_integers(self, name: str, *shape: int) -> np.ndarray:
+        return np.array(self._pop(name, shape, INTEGERS).map())
+
+    def _pop(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> _Location:
         found = self.remaining.pop(name, None)
         if found is None:
             raise StrataError(f"{self.folder}: the tensor {name} is missing")
-        if found.shape != shape:
+        if len(found.shape) != len(shape) or any(a not in (b, -1) for a, b in zip(shape, found.shape, strict=True)):
             raise StrataError(f"{found.path}: {name} has the shape {found.shape}, but config.json implies {shape}")
-        if found.dtype not in NUMPY_TYPES:
-            raise StrataError(f"{found.path}: {name} is {found.dtype}; supported are {', '.join(NUMPY_TYPES)}")
-        return Weight(shape, found.read)
+        if found.dtype not in dtypes:
+            raise StrataError(f"{found.path}: {name} is {found.dtype}; supported are {', '.join(dtypes)}")
+        return found
 
 
 def read_settings(path: Path, required: bool = True) -> Metadata:

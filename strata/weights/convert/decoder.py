@@ -4,8 +4,9 @@ import numpy as np
 from gguf import GGUFWriter
 
 from strata.errors import StrataError
-from strata.weights.convert.checkpoint import Checkpoint, Weight
+from strata.weights.convert.checkpoint import Checkpoint
 from strata.weights.convert.family import Family, NamedWeights, Positive, Size, block
+from strata.weights.convert.weight import Weight
 from strata.weights.metadata import Metadata
 
 
@@ -29,8 +30,8 @@ class Decoder(Family):
         if any(keys.get("partial_rotary_factor", float, 1) != 1 for keys in (config, self.rope)):
             raise StrataError("a partial_rotary_factor other than 1 is not supported")
 
-    def describe(self, writer: GGUFWriter) -> None:
-        super().describe(writer)
+    def describe(self, writer: GGUFWriter, mtp: int) -> None:
+        super().describe(writer, mtp)
         writer.add_block_count(self.layers)
         writer.add_feed_forward_length(self.inner)
         writer.add_head_count_kv(self.kv_heads)

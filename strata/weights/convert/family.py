@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import msgspec
-from gguf import GGUFWriter
+from gguf import GGUFValueType, GGUFWriter
 
 from strata.errors import StrataError
-from strata.weights.convert.checkpoint import Checkpoint, Weight
+from strata.weights.convert.checkpoint import Checkpoint
+from strata.weights.convert.weight import Weight
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
 NamedWeights = Iterator[tuple[str, Weight]]
 
@@ -18,6 +20,7 @@ class Family:
     """A family names its tensors in `weights`, and adds its keys in `describe`."""
 
     architecture: str
+    has_mtp = False  # in the model's own file
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.take = checkpoint, checkpoint.take
@@ -31,7 +34,8 @@ class Family:
         if self.head_size % 2:
             raise StrataError(f"the odd head size {self.head_size} is not supported")
 
-    def describe(self, writer: GGUFWriter) -> None:
+    def describe(self, writer: GGUFWriter, mtp: int) -> None:
+        """`mtp` is the number of MTP blocks in the file."""
         writer.add_vocab_size(self.vocab_size)
         writer.add_context_length(self.config.get("max_position_embeddings", Size, 2048))
         writer.add_embedding_length(self.width)
@@ -41,6 +45,17 @@ class Family:
 
     def weights(self) -> NamedWeights:
         raise NotImplementedError
+
+    def mtp_file(self) -> NamedWeights:
+        """The tensors of an MTP block that is published as a file of its own."""
+        yield from ()
+
+    def add_keys(self, writer: GGUFWriter, keys: dict[str, Any]) -> None:
+        """Integers are unsigned, except in lists. None is left out."""
+        for key, value in keys.items():
+            if value is not None:
+                kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+                writer.add_key_value(f"{self.architecture}.{key}", value, kind)
 
     def require(self, **settings: Any) -> None:
         """Refuses other values of settings that a GGUF has no key for."""
@@ -64,6 +79,17 @@ class Family:
         if prefix + matrix in self.checkpoint.remaining:
             return self.take(prefix + matrix, count, *shape)
         return Weight.stack([self.take(f"{prefix}{index}.{matrix}.weight", *shape) for index in range(count)])
+
+    def gated_experts(self, prefix: str, matrices: tuple[str, str, str], count: int, inner: int) -> NamedWeights:
+        gate, up, down = matrices
+        if prefix + "gate_up_proj" in self.checkpoint.remaining:
+            fused = self.take(prefix + "gate_up_proj", count, 2 * inner, self.width)
+            yield "ffn_gate_exps", fused.cut(0, inner)
+            yield "ffn_up_exps", fused.cut(inner, 2 * inner)
+        else:
+            yield "ffn_gate_exps", self.take_experts(prefix, gate, count, inner, self.width)
+            yield "ffn_up_exps", self.take_experts(prefix, up, count, inner, self.width)
+        yield "ffn_down_exps", self.take_experts(prefix, down, count, self.width, inner)
 
     def _pair_up(self, weight: Weight) -> Weight:
         """transformers rotates a head's value i with i + half, and a GGUF 2i with 2i + 1."""

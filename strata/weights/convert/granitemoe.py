@@ -18,8 +18,8 @@ class GraniteMoe(Decoder):
         super().__init__(checkpoint)
         self.experts = self.config.get("num_local_experts", Size)
 
-    def describe(self, writer: GGUFWriter) -> None:
-        super().describe(writer)
+    def describe(self, writer: GGUFWriter, mtp: int) -> None:
+        super().describe(writer, mtp)
         writer.add_expert_count(self.experts)
         writer.add_expert_used_count(self.config.get("num_experts_per_tok", Size))
         writer.add_attention_scale(self.config.get("attention_multiplier", Positive, 1.0))
@@ -33,6 +33,6 @@ class GraniteMoe(Decoder):
         router, gate_up, down = (prefix + name for name in names)
         yield "ffn_gate_inp", self.take(router, self.experts, self.width)
         fused = self.take(gate_up, self.experts, 2 * self.inner, self.width)
-        yield "ffn_gate_exps", fused.select(fused.row_numbers()[:, : self.inner])
-        yield "ffn_up_exps", fused.select(fused.row_numbers()[:, self.inner :])
+        yield "ffn_gate_exps", fused.cut(0, self.inner)
+        yield "ffn_up_exps", fused.cut(self.inner, 2 * self.inner)
         yield "ffn_down_exps", self.take(down, self.experts, self.width, self.inner)

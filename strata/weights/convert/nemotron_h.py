@@ -7,8 +7,9 @@ import numpy as np
 from gguf import GGUFWriter
 
 from strata.errors import StrataError
-from strata.weights.convert.checkpoint import Checkpoint, Weight
+from strata.weights.convert.checkpoint import Checkpoint
 from strata.weights.convert.family import Family, NamedWeights, Positive, Size, block
+from strata.weights.convert.weight import Weight
 
 Kind = Literal["mamba", "attention", "moe", "mlp"]
 KINDS = {
@@ -60,9 +61,9 @@ class NemotronH(Family):
             checkpoint.leave_out(("mtp.",), "a GGUF of this model has no MTP block")
         self.has_mtp = "mtp.layers.0.eh_proj.weight" in checkpoint.remaining
 
-    def describe(self, writer: GGUFWriter) -> None:
-        super().describe(writer)
-        config, mtp = self.config, int(self.has_mtp)
+    def describe(self, writer: GGUFWriter, mtp: int) -> None:
+        super().describe(writer, mtp)
+        config = self.config
         layers = self.trunk + [Layer("moe")] * mtp
         writer.add_block_count(len(layers))
         if mtp:

@@ -1,17 +1,15 @@
 """Qwen3.5 and 3.6: gated DeltaNet or gated attention, then an MLP or routed experts."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-import msgspec
 import numpy as np
 from gguf import GGUFWriter
 
 from strata.errors import StrataError
-from strata.weights.convert.checkpoint import Checkpoint, Weight
-from strata.weights.convert.family import Family, NamedWeights, Positive, Size, block
+from strata.weights.convert.checkpoint import Checkpoint
+from strata.weights.convert.family import Count, Family, NamedWeights, Positive, Size, block
+from strata.weights.convert.weight import Weight
 from strata.weights.metadata import Metadata
-
-Pairs = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Qwen35(Family):
@@ -29,8 +27,8 @@ class Qwen35(Family):
         if self.value_heads % self.key_heads:
             raise StrataError(f"{self.value_heads} value heads do not divide among {self.key_heads} key heads")
 
-        kinds = list[Literal["linear_attention", "full_attention"]]
-        self.kinds = config.get("layer_types", kinds, [])
+        kinds = list[Literal["linear_attention", "full_attention", "indexed_attention"]]
+        self.kinds = [kind.replace("indexed", "full") for kind in config.get("layer_types", kinds, [])]
         self.interval = config.get("full_attention_interval", Size, 4)
         if self.kinds and len(self.kinds) != self.layers:
             raise StrataError(f"layer_types names {len(self.kinds)} layers, but num_hidden_layers is {self.layers}")
@@ -44,9 +42,9 @@ class Qwen35(Family):
         checkpoint.rename("model.language_model.", "model.")
         self.has_mtp = "mtp.fc.weight" in checkpoint.remaining
 
-    def describe(self, writer: GGUFWriter) -> None:
-        super().describe(writer)
-        config, mtp = self.config, int(self.has_mtp)
+    def describe(self, writer: GGUFWriter, mtp: int) -> None:
+        super().describe(writer, mtp)
+        config = self.config
         writer.add_block_count(self.layers + mtp)
         if mtp:
             writer.add_nextn_predict_layers(mtp)
@@ -55,10 +53,10 @@ class Qwen35(Family):
         rotated = self.rope.get("partial_rotary_factor", Positive, config.get("partial_rotary_factor", Positive, 0.25))
         writer.add_rope_dimension_count(int(self.head_size * min(rotated, 1)))
         writer.add_rope_freq_base(self.rope.get("rope_theta", Positive))
-        sections = self.rope.get("mrope_section", tuple[Pairs, Pairs, Pairs], (11, 11, 10))
+        sections = self.rope.get("mrope_section", tuple[Count, Count, Count], (11, 11, 10))
         writer.add_rope_dimension_sections([*sections, 0])
         writer.add_full_attention_interval(self.interval)
-        recurrent = [self._is_recurrent(index) for index in range(self.layers)]
+        recurrent = [self.is_recurrent(index) for index in range(self.layers)]
         if recurrent != [(index + 1) % self.interval != 0 for index in range(self.layers)]:
             writer.add_array(f"{self.architecture}.attention.recurrent_layers", recurrent + [False] * mtp)
         writer.add_ssm_conv_kernel(self.taps)
@@ -71,8 +69,8 @@ class Qwen35(Family):
     def weights(self) -> NamedWeights:
         yield "token_embd.weight", self.take("model.embed_tokens.weight", self.vocab_size, self.width)
         for index in range(self.layers):
-            yield from block(index, self._layer(f"model.layers.{index}.", self._is_recurrent(index)))
-        yield "output_norm.weight", self._norm("model.norm", self.width)
+            yield from block(index, self.layer(f"model.layers.{index}.", self.is_recurrent(index)))
+        yield "output_norm.weight", self.norm("model.norm", self.width)
         yield from self.head()
         if self.has_mtp:
             yield from block(self.layers, self._mtp())
@@ -88,29 +86,29 @@ class Qwen35(Family):
         yield "ffn_up" + suffix, self.take(prefix + "up_proj.weight", inner, self.width)
         yield "ffn_down" + suffix, self.take(prefix + "down_proj.weight", self.width, inner)
 
-    def _is_recurrent(self, index: int) -> bool:
+    def is_recurrent(self, index: int) -> bool:
         return self.kinds[index] == "linear_attention" if self.kinds else (index + 1) % self.interval != 0
 
-    def _norm(self, name: str, size: int) -> Weight:
+    def norm(self, name: str, size: int) -> Weight:
         """The checkpoint stores each scale less one."""
         return Weight.of(self.take(name + ".weight", size).load() + 1)
 
-    def _layer(self, prefix: str, recurrent: bool) -> NamedWeights:
-        yield "attn_norm", self._norm(prefix + "input_layernorm", self.width)
-        yield from self._delta_net(prefix + "linear_attn.") if recurrent else self._attention(prefix + "self_attn.")
-        yield "post_attention_norm", self._norm(prefix + "post_attention_layernorm", self.width)
+    def layer(self, prefix: str, recurrent: bool) -> NamedWeights:
+        yield "attn_norm", self.norm(prefix + "input_layernorm", self.width)
+        yield from self.delta_net(prefix + "linear_attn.") if recurrent else self.attention(prefix + "self_attn.")
+        yield "post_attention_norm", self.norm(prefix + "post_attention_layernorm", self.width)
         yield from self.feed_forward(prefix + "mlp.")
 
-    def _attention(self, prefix: str) -> NamedWeights:
+    def attention(self, prefix: str) -> NamedWeights:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         yield "attn_q", self.take(prefix + "q_proj.weight", 2 * queries, self.width)  # each head's query, then its gate
         yield "attn_k", self.take(prefix + "k_proj.weight", keys, self.width)
         yield "attn_v", self.take(prefix + "v_proj.weight", keys, self.width)
         yield "attn_output", self.take(prefix + "o_proj.weight", self.width, queries)
-        yield "attn_q_norm", self._norm(prefix + "q_norm", self.head_size)
-        yield "attn_k_norm", self._norm(prefix + "k_norm", self.head_size)
+        yield "attn_q_norm", self.norm(prefix + "q_norm", self.head_size)
+        yield "attn_k_norm", self.norm(prefix + "k_norm", self.head_size)
 
-    def _delta_net(self, prefix: str) -> NamedWeights:
+    def delta_net(self, prefix: str) -> NamedWeights:
         """transformers keeps the value heads of one key head together. In a GGUF, head j has key head j % key_heads."""
         count, size = self.value_heads, self.state_size
         unmoved, inner = 2 * self.key_heads * size, count * size
@@ -129,11 +127,11 @@ class Qwen35(Family):
         yield "ssm_out", self.take(prefix + "out_proj.weight", self.width, inner).select_columns(values)
 
     def _mtp(self) -> NamedWeights:
-        yield "nextn.enorm", self._norm("mtp.pre_fc_norm_embedding", self.width)
-        yield "nextn.hnorm", self._norm("mtp.pre_fc_norm_hidden", self.width)
+        yield "nextn.enorm", self.norm("mtp.pre_fc_norm_embedding", self.width)
+        yield "nextn.hnorm", self.norm("mtp.pre_fc_norm_hidden", self.width)
         yield "nextn.eh_proj", self.take("mtp.fc.weight", self.width, 2 * self.width)
-        yield from self._layer("mtp.layers.0.", recurrent=False)
-        yield "nextn.shared_head_norm", self._norm("mtp.norm", self.width)
+        yield from self.layer("mtp.layers.0.", recurrent=False)
+        yield "nextn.shared_head_norm", self.norm("mtp.norm", self.width)
 
 
 class Qwen35Moe(Qwen35):
@@ -152,15 +150,8 @@ class Qwen35Moe(Qwen35):
         writer.add_expert_shared_feed_forward_length(self.shared)
 
     def feed_forward(self, prefix: str) -> NamedWeights:
-        experts, count, inner = prefix + "experts.", self.experts, self.inner
-        yield "ffn_gate_inp", self.take(prefix + "gate.weight", count, self.width)
-        if experts + "gate_up_proj" in self.checkpoint.remaining:
-            fused = self.take(experts + "gate_up_proj", count, 2 * inner, self.width)
-            yield "ffn_gate_exps", fused.select(fused.row_numbers()[:, :inner])
-            yield "ffn_up_exps", fused.select(fused.row_numbers()[:, inner:])
-        else:
-            yield "ffn_gate_exps", self.take_experts(experts, "gate_proj", count, inner, self.width)
-            yield "ffn_up_exps", self.take_experts(experts, "up_proj", count, inner, self.width)
-        yield "ffn_down_exps", self.take_experts(experts, "down_proj", count, self.width, inner)
+        yield "ffn_gate_inp", self.take(prefix + "gate.weight", self.experts, self.width)
+        matrices = "gate_proj", "up_proj", "down_proj"
+        yield from self.gated_experts(prefix + "experts.", matrices, self.experts, self.inner)
         yield "ffn_gate_inp_shexp", Weight.of(self.take(prefix + "shared_expert_gate.weight", 1, self.width).load()[0])
         yield from self.mlp(prefix + "shared_expert.", self.shared, "_shexp")

@@ -131,9 +131,9 @@ def _add_special_ids(
     def candidates(role: str) -> list[int]:
         token = settings.get(f"{role}_token", str | dict, "")
         ids = [tokenizer.token_to_id(token if isinstance(token, str) else Metadata(token).get("content", str))]
-        for source in (generation, checkpoint.config):
-            value = source.get(f"{role}_token_id", int | list[int], [])
-            ids += value if isinstance(value, list) else [value]
+        key, kind = f"{role}_token_id", int | list[int]
+        value = generation.get(key, kind, checkpoint.config.get(key, kind, []))
+        ids += value if isinstance(value, list) else [value]
         return [id for id in dict.fromkeys(ids) if id is not None and 0 <= id < size]
 
     bos = candidates("bos")[:1]
