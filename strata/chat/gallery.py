@@ -15,16 +15,16 @@ class Gallery:
 
     def __init__(self, markers: Sequence[str] = ()) -> None:
         self._markers = markers
-        self._pictures: list[Picture] = []
+        self.pictures: list[Picture] = []
         self._tag = str(10**15 + secrets.randbelow(9 * 10**15))  # digits survive whatever a template does to a text
 
     def add(self, picture: Picture) -> str:
         """The text that stands for it."""
-        self._pictures.append(picture)
-        return f"{self._tag}{len(self._pictures) - 1:07}"
+        self.pictures.append(picture)
+        return f"{self._tag}{len(self.pictures) - 1:07}"
 
     def encode_all(self, texts: list[str], tokenizer: Tokenizer) -> list[tuple[list[int], Placed]]:
-        if not self._pictures:
+        if not self.pictures:
             return [(ids, ()) for ids in tokenizer.encode_all(texts, add_special=True)]
         before, row, after = self._markers
         stand_in = re.compile(f"({self._tag}[0-9]{{7}})")
@@ -35,7 +35,7 @@ class Gallery:
         for ids, parts in zip(heads, splits, strict=True):
             placed = []
             for number in parts[1::2]:
-                picture = self._pictures[int(number.removeprefix(self._tag))]
+                picture = self.pictures[int(number.removeprefix(self._tag))]
                 placed.append((len(ids), picture))
                 ids += tokenizer.markers(row) * picture.tokens + next(tails)
             encoded.append((ids, tuple(placed)))

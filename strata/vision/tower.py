@@ -15,6 +15,13 @@ FLOATS = {QuantType.F32: torch.float32, QuantType.F16: torch.float16, QuantType.
 NOT_FOR_PICTURES = ("a.", "mm.a.")  # the audio tower
 
 
+def working_type(device: torch.device) -> torch.dtype:
+    """The towers were trained in bfloat16, whose range they may use."""
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
 class Affine(NamedTuple):
     """Of a linear layer or a norm."""
 
@@ -27,9 +34,7 @@ class Tower(Loader):
         self.projector = Projector(file)
         super().__init__(file, ReferenceKernels())
         self.unused = {name: None for name in self.unused if not name.startswith(NOT_FOR_PICTURES)}
-        self.device, self.dtype = device, torch.float32
-        if device.type == "cuda":  # the towers were trained in bfloat16, whose range they may use
-            self.dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        self.device, self.dtype = device, working_type(device)
         self.width: int = self.config.get("vision.embedding_length", Count)
 
     def values(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -5,13 +5,20 @@ import shutil
 
 import pytest
 import pytest_asyncio
+from PIL import Image
 from playwright.async_api import async_playwright, expect
 
+from strata.chat.conversation import Renderer
+from strata.chat.pictures import open_pictures
+from strata.chat.template import ChatTemplate
+from strata.chat.tokenizer import Tokenizer
 from strata.errors import RunnerError
 from strata.http.access import Access
 from strata.messages import Token
+from tests.chat.vocabularies import byte_vocabulary
 from tests.http.scripted import CHATML, END, TOKENIZER, renderer, until
 from tests.http.sites import site_api
+from tests.pictures import MARKERS, bare_projector, noise, saved
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
@@ -38,6 +45,11 @@ RENDER = """async (pieces) => {
   for (const piece of pieces) markdown.append(piece);
   for (const head of markdown.node.querySelectorAll(".row")) head.remove();
   return markdown.node.innerHTML.replaceAll(' target="_blank" rel="noreferrer"', "");
+}"""
+DROP = """(bytes) => {
+  const dataTransfer = new DataTransfer();
+  dataTransfer.items.add(new File([new Uint8Array(bytes)], "b.png"));
+  document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
 }"""
 
 pytestmark = [
@@ -162,6 +174,25 @@ async def test_a_picture_is_sent_inline_with_a_word_on_what_the_model_sees(page)
     assert image["image_url"]["url"].startswith("data:image/jpeg;base64,") and text["text"] == "what is it?"
     await replied(page, "ok")
     await expect(page.locator(".user img")).to_be_visible()
+
+
+async def test_chosen_and_dropped_pictures_reach_a_model_that_sees(page, api, tmp_path):
+    tokenizer = Tokenizer(byte_vocabulary(MARKERS["nemotron_omni"]))
+    api.service.renderer = Renderer(ChatTemplate("{{ messages[0].content }}", tokenizer), tokenizer)
+    api.service.pictures = open_pictures(bare_projector(tmp_path / "mmproj.gguf"), tokenizer)
+    await page.reload()
+    await expect(page.locator("#status")).to_contain_text("bytes")
+    turned = Image.Exif()
+    turned[0x112] = 6
+    photograph = {"name": "a.jpg", "mimeType": "image/jpeg", "buffer": saved(noise(40, 30), "JPEG", exif=turned)}
+    await page.locator("input[type=file]").set_input_files(photograph)
+    await expect(page.locator("#pictures img")).to_have_count(1)
+    await page.evaluate(DROP, list(saved(Image.new("RGB", (3136, 100)))))
+    await expect(page.locator("#pictures img")).to_have_count(2)
+    await expect(page.locator("#notice")).to_be_hidden()
+    await send(page, "what are they?")
+    await replied(page, "ok")
+    assert [(each.width, each.height) for _, each in api.engine.request.pictures] == [(30, 40), (1568, 50)]
 
 
 @pytest.mark.parametrize("api", [{"access": Access(["key"])}], indirect=True)

@@ -17,6 +17,7 @@ from strata.errors import StrataError
 from strata.weights.hub import resolve
 from strata.weights.reader import open_model
 from strata.weights.repository import Repository
+from tests.pictures import bare_projector, write_keys
 
 RESOLVE = """
 import sys
@@ -96,6 +97,18 @@ def test_a_gguf_is_downloaded_with_its_shards_and_then_found_offline(hub):
     hub.stop()
     assert hub.resolve("owner/repo:Q8_0") == str(path)
     assert hub.resolve("owner/repo:Q4_K_M").startswith("error: owner/repo: cannot download from the hub")
+
+
+def test_the_projector_of_a_repository_is_downloaded_and_then_found_offline(hub, tmp_path):
+    def found():
+        code = "from strata.weights.hub import *; print(find_projector('owner/repo:Q8_0', resolve('owner/repo:Q8_0')))"
+        return Path(hub.start("-c", code).communicate()[0].strip()).name
+
+    hub.files = {"Q8_0/m-Q8_0.gguf": write_keys(tmp_path / "m", "nemotron_h", {"embedding_length": 64}).read_bytes()}
+    hub.files |= dict.fromkeys(["mmproj-F32.gguf", "mmproj-BF16.gguf"], bare_projector(tmp_path / "p").read_bytes())
+    assert found() == "mmproj-BF16.gguf" and "mmproj-F32.gguf" not in hub.requested
+    hub.stop()
+    assert found() == "mmproj-BF16.gguf"
 
 
 def test_hub_errors_are_one_line(hub):

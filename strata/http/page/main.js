@@ -126,6 +126,13 @@ $("composer").onsubmit = (event) => {
 };
 onEnter($("input"), () => $("composer").requestSubmit());
 $("input").onpaste = ({ clipboardData }) => void (clipboardData.types.includes("text/plain") || attach([...clipboardData.files]));
+for (const type of ["dragover", "drop"]) {
+  addEventListener(type, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault(); // or the browser would leave the chat to show the file
+    if (type === "drop") attach([...event.dataTransfer.files]);
+  });
+}
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => attach([...$("files").files]).then(() => ($("files").value = ""));
 $("stop").onclick = () => running?.abort();
