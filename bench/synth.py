@@ -22,7 +22,7 @@ RNG = np.random.default_rng(0)
 POOL_BYTES = 48 << 20
 WEIGHT_STD, EMBEDDING_STD = 0.016, 64.0
 SCALE_OFFSET = {Q.Q6_K: 208}  # of the f16 block scale; 0 in the other types used here
-MIN_OVER_SCALE = {Q.Q4_K: 7.5, Q.Q5_K: 15.5}  # centres the weights on zero
+MIN_OVER_SCALE = {Q.Q4_K: 7.5, Q.Q5_K: 15.5, Q.Q5_1: -15.5}  # centres the weights on zero
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -34,10 +34,13 @@ TEMPLATE = (
 def random_blocks(kind: Q) -> np.ndarray:
     """A pool of valid blocks, one a row, that every tensor of this type is cut from."""
     size = gguf.GGML_QUANT_SIZES[kind][1]
-    if kind == Q.F32:
+    if kind in (Q.F32, Q.BF16):
         values = RNG.standard_normal((POOL_BYTES // size, 1), np.float32) * WEIGHT_STD
         return gguf.quantize(values, kind).view(np.uint8)
     blocks = RNG.integers(0, 256, (POOL_BYTES // size, size), np.uint8)
+    if kind == Q.MXFP4:
+        blocks[:, 0] = 119  # a scale of 1/256
+        return blocks
 
     def set_scale(d: float) -> None:
         scales = np.float16([d, d * MIN_OVER_SCALE[kind]] if kind in MIN_OVER_SCALE else [d]).view(np.uint8)
@@ -68,6 +71,10 @@ class File:
         self.path, self.writer = path, gguf.GGUFWriter(path, arch)
         self.tensors: list[tuple[np.ndarray | Q, int]] = []
         for key, value in {"context_length": 262144, "embedding_length": width, **keys}.items():
+            if isinstance(value, np.ndarray):
+                types = gguf.GGUFValueType
+                self.writer.add_key_value(f"{arch}.{key}", value.tolist(), types.ARRAY, types.UINT64)
+                continue
             kind = {bool: "bool", int: "uint32", float: "float32", str: "string", list: "array"}[type(value)]
             getattr(self.writer, "add_" + kind)(f"{arch}.{key}", value)
         self._tokenizer(pre, vocab)
@@ -106,8 +113,11 @@ class File:
     def matrix(self, name: str, kind: Q, *shape: int) -> None:
         self._add(name + ".weight", kind, shape, kind)
 
+    def array(self, name: str, values: np.ndarray) -> None:
+        self._add(name, Q.I32 if values.dtype == np.int32 else Q.F32, values.shape, values)
+
     def filled(self, name: str, value: float, *shape: int) -> None:
-        self._add(name, Q.F32, shape, np.full(shape, value, np.float32))
+        self.array(name, np.full(shape, value, np.float32))
 
     def norm(self, name: str, *shape: int) -> None:
         self.filled(name + ".weight", 1.0, *shape)
@@ -222,7 +232,7 @@ def nemotron(path: str, layers: int = 88) -> File:
 
 def qwen_keys(layers: int, heads: int, value_heads: int, experts: int, used: int, inner: int) -> dict:
     return {
-        "block_count": layers + 1, "nextn_predict_layers": 1, "full_attention_interval": 4,
+        "block_count": layers, "full_attention_interval": 4,
         "attention.head_count": heads, "attention.head_count_kv": 2,
         "attention.key_length": 256, "attention.value_length": 256, "attention.layer_norm_rms_epsilon": 1e-6,
         "rope.freq_base": 1e7, "rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0],
@@ -265,7 +275,7 @@ def qwen36(path: str, layers: int = 40) -> File:
         248320,
         2048,
         common_share(256, 8, 0.37, 0.75),
-        qwen_keys(layers, 16, 32, 256, 8, 512),
+        qwen_keys(layers + 1, 16, 32, 256, 8, 512) | {"nextn_predict_layers": 1},
     )
     f.norm("output_norm", 2048)
     for i in range(layers + 1):
@@ -277,8 +287,121 @@ def qwen36(path: str, layers: int = 40) -> File:
     return f
 
 
+def flash_next(path: str, layers: int = 48) -> File:
+    """Qwen3.8-Flash-Next, types as in UD-Q4_K_XL; the n-gram table is a twentieth of the real one."""
+    rows = 1_000_003
+    f = File(path, "qwen4exp", "qwen35", 248320, 2560, common_share(512, 10, 0.17, 0.64), {
+        **qwen_keys(layers, 24, 48, 512, 10, 640), "hyper_connection.count": 4, "hyper_connection.low_rank": 320,
+        "attention.indexer.head_count": 4, "attention.indexer.key_length": 128, "attention.indexer.top_k": 2048,
+        "attention.compress_ratios": [4 * (i % 4 == 3) for i in range(layers)],
+        "embedding_length_per_layer_input": 160, "ple.layers": [1], "ple.ngram_size": 3, "ple.heads_per_ngram": 8,
+        "ple.conv_kernel": 4, "ple.eos_token_id": 0, "ple.image_token_id": 1,
+        "ple.layer_multipliers": np.array([23703573157769, 20109073645365, 8052911324071]),
+        "ple.head_vocab_sizes": np.full(16, rows), "ple.head_offsets": np.arange(16) * rows,
+    })  # fmt: skip
+    f.matrix("per_layer_token_embd", Q.IQ4_NL, 16 * rows, 160)
+    f.matrix("blk.1.ple_key", Q.Q8_0, 10240, 2560)
+    f.matrix("blk.1.ple_value", Q.Q8_0, 2560, 2560)
+    f.matrix("blk.1.ple_conv1d", Q.F32, 10240, 4)
+    for name in ("key", "query", "conv"):
+        f.norm(f"blk.1.ple_norm_{name}", 10240)
+
+    def streams(prefix: str) -> None:
+        f.norm(prefix + "_norm", 10240)
+        f.matrix(prefix + "_down", Q.Q8_0, 320, 10240)
+        f.matrix(prefix + "_up", Q.Q8_0, 10240, 320)
+
+    streams("output_hc")
+    for i in range(layers):
+        b = f"blk.{i}."
+        for name in ("hc_attn", "hc_ffn"):
+            streams(b + name)
+            f.matrix(b + name + "_inject", Q.F32, 4, 10240)
+        qwen_mixer(f, i, i % 4 == 3, 2560, 24, 48)
+        if i % 4 == 3:
+            for name, width in (("q", 512), ("k", 128)):
+                f.matrix(f"{b}indexer.{name}_proj", Q.BF16, width, 2560)
+                f.norm(f"{b}indexer.{name}_norm", 128)
+        gated_experts(f, b, 512, 2560, 640, Q.Q4_K, Q.Q5_1)
+    return f
+
+
+def deepseek4(path: str, layers: int = 43) -> File:
+    """DeepSeek V4-Flash, with MXFP4 experts as released."""
+    ratios = [0 if i < 2 else 128 if i % 2 else 4 for i in range(layers)]
+    f = File(path, "deepseek4", "joyai-llm", 129280, 4096, common_share(256, 6, 0.11, 0.41), {
+        "block_count": layers, "attention.head_count": 64, "attention.head_count_kv": 1, "attention.key_length": 512,
+        "attention.value_length": 512, "attention.q_lora_rank": 1024, "attention.layer_norm_rms_epsilon": 1e-6,
+        "attention.sliding_window": 128, "attention.output_group_count": 8, "attention.output_lora_rank": 1024,
+        "attention.compress_ratios": [*ratios, 0], "attention.compress_rope_freq_base": 160000.0,
+        "attention.indexer.head_count": 64, "attention.indexer.key_length": 128, "attention.indexer.top_k": 512,
+        "rope.dimension_count": 64, "rope.freq_base": 1e4, "rope.scaling.type": "yarn", "rope.scaling.factor": 16.0,
+        "rope.scaling.original_context_length": 65536, "rope.scaling.yarn_beta_fast": 32.0,
+        "rope.scaling.yarn_beta_slow": 1.0,
+        "expert_count": 256, "expert_used_count": 6, "expert_shared_count": 1, "expert_feed_forward_length": 2048,
+        "expert_gating_func": 4, "expert_weights_scale": 1.5, "expert_weights_norm": True, "hash_layer_count": 3,
+        "swiglu_clamp_exp": [10.0] * layers, "swiglu_clamp_shexp": [10.0] * layers, "embedding_length_out": 16384,
+        "hyper_connection.count": 4, "hyper_connection.sinkhorn_iterations": 20, "hyper_connection.epsilon": 1e-6,
+    })  # fmt: skip
+
+    def streams(prefix: str, outputs: int, scales: int) -> None:
+        f.matrix(prefix + "_fn", Q.F32, outputs, 16384)
+        f.filled(prefix + "_base.weight", 0.0, outputs)
+        f.filled(prefix + "_scale.weight", 0.1, scales)
+
+    def compressor(prefix: str, ratio: int, size: int) -> None:
+        width = size * (2 if ratio == 4 else 1)
+        f.matrix(prefix + "_compressor_kv", Q.BF16, width, 4096)
+        f.matrix(prefix + "_compressor_gate", Q.BF16, width, 4096)
+        f.matrix(prefix + "_compressor_ape", Q.F32, ratio, width)
+        f.norm(prefix + "_compressor_norm", size)
+
+    f.norm("output_norm", 4096)
+    streams("output_hc", 4, 1)
+    for i, ratio in enumerate(ratios):
+        b = f"blk.{i}."
+        streams(b + "hc_attn", 24, 3)
+        streams(b + "hc_ffn", 24, 3)
+        for name, size in (
+            ("attn_norm", 4096),
+            ("ffn_norm", 4096),
+            ("attn_q_a_norm", 1024),
+            ("attn_kv_a_norm", 512),
+            ("attn_sinks", 64),
+        ):
+            f.norm(b + name, size)
+        for name, *shape in (
+            ("q_a", 1024, 4096),
+            ("q_b", 32768, 1024),
+            ("kv", 512, 4096),
+            ("output_a", 8192, 4096),
+            ("output_b", 4096, 8192),
+        ):
+            f.matrix(f"{b}attn_{name}", Q.Q8_0, *shape)
+        if ratio:
+            compressor(b + "attn", ratio, 512)
+        if ratio == 4:
+            compressor(b + "indexer", 4, 128)
+            f.matrix(b + "indexer.attn_q_b", Q.Q8_0, 8192, 1024)
+            f.matrix(b + "indexer.proj", Q.BF16, 64, 4096)
+        if i < 3:
+            first, stride = RNG.integers(256, size=(129280, 1)), 2 * RNG.integers(128, size=(129280, 1)) + 1
+            distinct = first + np.arange(6) * stride
+            f.array(b + "ffn_gate_tid2eid.weight", (distinct % 256).astype(np.int32))
+        else:
+            f.filled(b + "exp_probs_b.bias", 0.0, 256)
+        gated_experts(f, b, 256, 4096, 2048, Q.MXFP4, Q.MXFP4)
+    return f
+
+
 if __name__ == "__main__":
-    models = {"granite": granite, "nemotron": nemotron, "qwen36": qwen36}
+    models = {
+        "granite": granite,
+        "nemotron": nemotron,
+        "qwen36": qwen36,
+        "flash-next": flash_next,
+        "deepseek4": deepseek4,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", choices=models)
     parser.add_argument("path")
