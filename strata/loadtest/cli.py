@@ -1,78 +1,89 @@
-"""strata-loadtest: sweeps concurrency and prints a row for each level."""
+"""strata-loadtest: runs each level of load against one server or two, and reports."""
 
-import argparse
+import resource
 import sys
 from collections import Counter
-from pathlib import Path
+from time import perf_counter, process_time
 
 import msgspec
 import uvloop
 
 from strata.errors import StrataError
-from strata.flags import Parser, number
-from strata.loadtest.client import Server, Workload, measure
-from strata.loadtest.report import Level, Percentiles
+from strata.loadtest import table
+from strata.loadtest.arguments import Sweep, parse_args
+from strata.loadtest.client import Server, connect
+from strata.loadtest.loops import Load, Run
+from strata.loadtest.report import Level, Trace, ratios, summarise
 
-ROW = "{:>7} {:>8} {:>9} {:>9} {:>9} {:>26} {:>26} {:>6}"
-
-
-def parse_args(argv: list[str] | None) -> argparse.Namespace:
-    parser = Parser(prog="strata-loadtest", description="Measure the speed of an OpenAI-style server.")
-    count, defaults = number(int, 1), Workload()
-    add = parser.add_argument
-    add("url", help="such as http://127.0.0.1:8080")
-    add("--concurrency", type=count, nargs="+", default=[1, 2, 4, 8], help="clients at each level (1 2 4 8)")
-    add("--prompt-tokens", type=count, default=defaults.prompt_tokens, help="length of a prompt (%(default)s)")
-    add("--max-tokens", type=count, default=defaults.max_tokens, help="length of a reply (%(default)s)")
-    amount = parser.add_mutually_exclusive_group()
-    amount.add_argument("--rounds", type=count, default=2, help="requests for each client (%(default)s)")
-    amount.add_argument("--requests", type=count, help="requests for each level")
-    add("--temperature", type=number(float, 0, 100), default=defaults.temperature, help="for sampling (%(default)s)")
-    add("--seed", type=int, default=defaults.seed, help="for prompts and sampling (%(default)s)")
-    add("--model", help="the model's name (the first that the server lists)")
-    add("--api-key", help="sent as a bearer token")
-    add("--vocab", type=count, help="prompt ids stay below this (the server's meta.n_vocab, else 1000)")
-    add("--no-warm-up", action="store_true", help="leave out the short round before each level")
-    add("--json", type=Path, metavar="FILE", help="also write the figures here")
-    args = parser.parse_args(argv)
-    if not args.url.startswith(("http://", "https://")):
-        parser.error("the URL must start with http:// or https://")
-    if args.requests and args.requests < max(args.concurrency):
-        parser.error(f"--requests {args.requests} cannot keep {max(args.concurrency)} clients busy")
-    return args
+JSON_VERSION = 2
+OPEN_FILES = 65536  # each stream is a socket, and the usual soft limit is 1,024
+BUSY_SHARE = 0.9
 
 
-def row(level: Level) -> str:
-    def rate(value: float | None) -> str:
-        return "-" if value is None else f"{value:.1f}"
+async def run_once(sweep: Sweep, server: Server, load: Load, name: str) -> list[Trace]:
+    async with connect(server) as client:
+        run = Run(client, sweep.workload, load)
+        async with table.live_line(name, run.traces):
+            if sweep.warm_up:
+                await run.warm_up()
+            began, cpu = perf_counter(), process_time()
+            await run.play()
+            seconds, cpu = perf_counter() - began, process_time() - cpu
+    if cpu > max(1, BUSY_SHARE * seconds):
+        print("strata-loadtest: this client had no time to spare, so the server may be faster", file=sys.stderr)
+    return run.traces
 
-    def times(ms: Percentiles | None) -> str:
-        return "-" if ms is None else f"{ms.p50:.2f}/{ms.p90:.2f}/{ms.p99:.2f}"
 
-    rates = map(rate, (level.output_per_second, level.decode_per_second, level.prompt_per_second))
-    delays = map(times, (level.first_token_ms, level.inter_token_ms))
-    return ROW.format(level.concurrency, level.requests, *rates, *delays, len(level.errors))
-
-
-async def sweep(args: argparse.Namespace) -> list[Level]:
-    server = Server(args.url, args.model, args.api_key, args.vocab)
-    workload = Workload(args.prompt_tokens, args.max_tokens, args.temperature, args.seed)
-    print(ROW.format("", "", "output", "decode", "prompt", "first token, ms", "inter-token, ms", "").rstrip())
-    print(ROW.format("clients", "requests", *["tokens/s"] * 3, *["p50/p90/p99"] * 2, "errors"), flush=True)
-    levels = []
-    for concurrency in args.concurrency:
-        requests = args.requests or args.rounds * concurrency
-        levels.append(await measure(server, workload, concurrency, requests, warm_up=not args.no_warm_up))
-        print(row(levels[-1]), flush=True)
-        if args.json:  # after each level, so that an interrupted sweep keeps what it measured
-            report = {"version": 1, "url": args.url, "workload": workload, "levels": levels}
-            args.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+async def run_level(sweep: Sweep, load: Load) -> list[Level]:
+    """Two servers go A B B A, so that a steady drift of the machine costs both the same."""
+    names = [table.label(load, letter) for letter in ("AB" if len(sweep.servers) > 1 else [""])]
+    runs: list[list[list[Trace]]] = [[] for _ in names]
+    for repeat in range(sweep.repeats):
+        for index in sorted(range(len(names)), reverse=repeat % 2 == 1):
+            runs[index].append(await run_once(sweep, sweep.servers[index], load, names[index]))
+    levels = [summarise(load.concurrency, *each, rate=load.rate, targets=sweep.targets) for each in runs]
+    print(*map(table.row, names, levels), sep="\n", flush=True)
+    if len(levels) > 1:
+        print(table.ratio_row(*levels), flush=True)
     return levels
 
 
+def write_files(sweep: Sweep, levels: list[list[Level]]) -> None:
+    """`levels` has a list for each server."""
+    if sweep.json:
+        first, *others = ({"url": each.url, "levels": own} for each, own in zip(sweep.servers, levels, strict=True))
+        report = {"version": JSON_VERSION, "workload": sweep.workload, "targets": sweep.targets, **first}
+        if others:
+            report |= {"other": others[0], "ratios": list(map(ratios, *levels))}
+        sweep.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    if sweep.plot:
+        from strata.loadtest.plot import draw  # matplotlib takes a second to import
+
+        names = (f"{letter}: {server.url}" for letter, server in zip("AB", sweep.servers, strict=False))
+        draw(f"Workload: {sweep.name}", dict(zip(names, levels, strict=True))).savefig(sweep.plot)
+
+
+async def run_sweep(sweep: Sweep) -> list[Level]:
+    if len(sweep.servers) > 1:
+        print(f"A: {sweep.servers[0].url}   B: {sweep.servers[1].url}")
+    print(table.heading(sweep.loads[0]), flush=True)
+    levels: list[list[Level]] = [[] for _ in sweep.servers]
+    for load in sweep.loads:
+        for own, level in zip(levels, await run_level(sweep, load), strict=True):
+            own.append(level)
+        write_files(sweep, levels)  # after each level, so that an interrupted sweep keeps what it measured
+    return [level for own in levels for level in own]
+
+
+def allow_many_streams() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
+
+
 def main(argv: list[str] | None = None) -> None:
+    allow_many_streams()
     try:
-        levels = uvloop.run(sweep(parse_args(argv)))
+        levels = uvloop.run(run_sweep(parse_args(argv)))
     except (StrataError, OSError) as error:
         sys.exit(f"strata-loadtest: {error}")
     except KeyboardInterrupt:

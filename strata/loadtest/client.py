@@ -1,8 +1,8 @@
-"""Drives /v1/completions in a closed loop, and notes when each chunk arrives."""
+"""Sends one streamed request, and notes when each chunk arrives."""
 
-import asyncio
-import random
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct
 
 from strata.errors import StrataError
-from strata.loadtest.report import Level, Trace, summarise
+from strata.loadtest.report import Trace
+from strata.loadtest.workloads import Ask, Traffic, Workload
 
 FALLBACK_VOCAB = 1000  # ids that every real model has
-FRESH_TOKENS = 8  # at the start of a prompt; no seed repeats them, so no cache holds them
 SILENCE_SECONDS = 600
 
 
@@ -23,13 +23,6 @@ class Server(Struct, frozen=True):
     model: str | None = None  # None is the first that the server lists
     api_key: str | None = None
     vocab: int | None = None  # prompt ids stay below this; None asks the server
-
-
-class Workload(Struct, frozen=True):
-    prompt_tokens: int = 64
-    max_tokens: int = 128
-    temperature: float = 1.0
-    seed: int = 0
 
 
 class _Model(Struct):
@@ -41,8 +34,15 @@ class _Models(Struct):
     data: list[_Model]
 
 
+class _Delta(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
 class _Choice(Struct):
     text: str | None = None
+    delta: _Delta | None = None
     finish_reason: str | None = None
 
 
@@ -65,30 +65,39 @@ class _Chunk(Struct):
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
-async def measure(server: Server, workload: Workload, concurrency: int, requests: int, warm_up: bool = True) -> Level:
-    """Sends `requests` requests from `concurrency` clients, each starting its next when its last has ended."""
+@dataclass
+class Client:
+    session: aiohttp.ClientSession
+    base: str
+    model: str
+    vocab: int
+
+    def traffic(self, workload: Workload) -> Traffic:
+        return Traffic(workload, self.model, self.vocab)
+
+    async def send(self, ask: Ask, trace: Trace) -> None:
+        """Fills `trace` as the reply comes."""
+        trace.reusable_tokens = ask.reusable_tokens
+        headers = {"Content-Type": "application/json"} | ({"X-Session-ID": ask.session} if ask.session else {})
+        try:
+            async with self.session.post(f"{self.base}/{ask.route}", data=ask.body, headers=headers) as response:
+                await _check_status(response)
+                await _read_stream(response, trace, ask.cancel_after)
+        except (StrataError, aiohttp.ClientError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            trace.error = _one_line(error)
+        trace.ended = perf_counter()
+
+
+@asynccontextmanager
+async def connect(server: Server) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        # llama-server closes a connection after a stream without saying so, which fails the next request on it.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENCE_SECONDS),
         headers={"Authorization": f"Bearer {server.api_key}"} if server.api_key else None,
     ) as session:
         base = server.url.rstrip("/").removesuffix("/v1") + "/v1"
-        model, vocab = await _describe(session, base, server)
-
-        async def run(workload: Workload, count: int) -> list[Trace]:
-            bodies = iter(list(_bodies(model, vocab, workload, count)))  # built before the clock starts
-            traces = []
-
-            async def client() -> None:
-                for body in bodies:
-                    traces.append(await _send(session, f"{base}/completions", body))
-
-            await asyncio.gather(*(client() for _ in range(concurrency)))
-            return traces
-
-        if warm_up:  # a lasting fault shows again in the measured requests
-            await run(msgspec.structs.replace(workload, max_tokens=min(workload.max_tokens, 8)), concurrency)
-        return summarise(concurrency, await run(workload, requests))
+        yield Client(session, base, *await _describe(session, base, server))
 
 
 async def _describe(session: aiohttp.ClientSession, base: str, server: Server) -> tuple[str, int]:
@@ -106,43 +115,12 @@ async def _describe(session: aiohttp.ClientSession, base: str, server: Server) -
     return server.model or listed.id, server.vocab or (listed.meta or {}).get("n_vocab") or FALLBACK_VOCAB
 
 
-def _bodies(model: str, vocab: int, workload: Workload, count: int) -> Iterator[bytes]:
-    seeded, fresh = random.Random(workload.seed), random.Random()
-    for _ in range(count):
-        prompt = fresh.choices(range(vocab), k=min(FRESH_TOKENS, workload.prompt_tokens))
-        prompt += seeded.choices(range(vocab), k=workload.prompt_tokens - len(prompt))
-        yield msgspec.json.encode(
-            {
-                "model": model,
-                "prompt": prompt,
-                "max_tokens": workload.max_tokens,
-                "temperature": workload.temperature,
-                "seed": seeded.getrandbits(31),
-                "ignore_eos": True,
-                "stream": True,
-                "stream_options": {"include_usage": True},
-            }
-        )
-
-
-async def _send(session: aiohttp.ClientSession, url: str, body: bytes) -> Trace:
-    trace = Trace(sent=perf_counter())
-    try:
-        async with session.post(url, data=body, headers={"Content-Type": "application/json"}) as response:
-            await _check_status(response)
-            await _read_stream(response, trace)
-    except (StrataError, aiohttp.ClientError, msgspec.DecodeError) as error:
-        trace.error = _one_line(error)
-    trace.ended = perf_counter()
-    return trace
-
-
 async def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         raise StrataError(f"HTTP {response.status}: {await response.text(errors='replace')}")
 
 
-async def _read_stream(response: aiohttp.ClientResponse, trace: Trace) -> None:
+async def _read_stream(response: aiohttp.ClientResponse, trace: Trace, cancel_after: int | None) -> None:
     rest, done, usage = b"", False, None
     async for data in response.content.iter_any():
         now = perf_counter()
@@ -157,17 +135,32 @@ async def _read_stream(response: aiohttp.ClientResponse, trace: Trace) -> None:
             if chunk.error:
                 raise StrataError(f"in mid-stream: {chunk.error}")
             usage = chunk.usage or usage
-            # Empty text can be a token (half a character), but beside a finish reason it only closes the stream.
-            if chunk.choices and (chunk.choices[0].text or not chunk.choices[0].finish_reason):
+            if chunk.choices and _take(chunk.choices[0], trace):
                 trace.chunks.append(now)
+                if len(trace.chunks) == cancel_after:
+                    trace.cancelled, trace.output_tokens = True, len(trace.chunks)
+                    return response.close()
     if not done:
         raise StrataError("the stream ended without [DONE]")
     if usage is None or not usage.completion_tokens:
         raise StrataError("the stream's usage is missing, or counts no tokens")
     trace.chunks = trace.chunks or [now]  # no token had any text
     trace.prompt_tokens, trace.output_tokens = usage.prompt_tokens, usage.completion_tokens
-    trace.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
+    trace.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens
+
+
+def _take(choice: _Choice, trace: Trace) -> bool:
+    """Keeps a chat's text for its next turn. Returns whether the chunk holds tokens."""
+    if choice.delta is None:
+        # Empty text can be a token (half a character), but beside a finish reason it only closes the stream.
+        return bool(choice.text or not choice.finish_reason)
+    # In a chat, a chunk without text may be the role or a keep-alive, which come before any token.
+    if text := choice.delta.content:
+        trace.text.append(text)
+    if reasoning := choice.delta.reasoning_content or choice.delta.reasoning:
+        trace.reasoning.append(reasoning)
+    return bool(text or reasoning)
 
 
 def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    return " ".join("".join(c if c.isprintable() else " " for c in str(error)[:300]).split()) or type(error).__name__

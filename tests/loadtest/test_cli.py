@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+import pty
 import sys
 
 import pytest
@@ -8,11 +10,14 @@ from aiohttp.test_utils import TestServer
 
 from strata.errors import StrataError
 from strata.loadtest import Server, Workload, measure
+from strata.loadtest.arguments import parse_args
 from tests.http.scripted import END, VOCAB, scripted_api
+from tests.loadtest.fake import serving
 
 TOKEN = 'data: {"choices":[{"text":"a","finish_reason":null}]}\r\n\r\n'
 USAGE = 'data: {"choices":[{"text":"","finish_reason":"length"}],"usage":{"prompt_tokens":4,"completion_tokens":2}}\n\n'
 DONE = "data: [DONE]\n\n"
+XTERM = {"TERM": "xterm"}
 
 
 async def loadtest(*args):
@@ -83,3 +88,62 @@ async def test_another_servers_streams(stream, error):
 async def test_a_bad_argument_is_one_line(args):
     status, _, err = await loadtest(*args)
     assert (status, len(err.splitlines())) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ("localhost", "http://"),
+        ("--rate 1 --concurrency 2", "not allowed"),
+        ("--rate 1 --rounds 2", "--rounds"),
+        ("--rate nan", "--rate"),
+        ("--turns 2", "--workload"),
+        ("--plot out.txt", ".png"),
+        ("--json no/such/folder.json", "no folder"),
+    ],
+)
+def test_flags_that_make_no_sense_are_refused_before_the_run(args, cause, capsys):
+    with pytest.raises(SystemExit):
+        parse_args(["http://127.0.0.1", *args.split()])
+    assert cause in capsys.readouterr().err
+
+
+async def test_two_servers_take_turns(tmp_path):
+    order, files = [], ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg"]
+    async with serving(remembers=9, log=order) as a, serving(remembers=0, log=order) as b:
+        shape = ["--workload", "chat", "--turns", 2, "--spread", 0, "--prompt-tokens", 10, "--max-tokens", 3]
+        keys = ["--api-key", "one", "--api-key", "two"]
+        status, out, err = await loadtest(a.url, b.url, "--concurrency", 1, "--no-warm-up", *shape, *keys, *files)
+    assert (status, err) == (0, "")
+    assert order == [a, a, b, b, b, b, a, a]
+    assert [{each["Authorization"] for each in fake.headers} for fake in (a, b)] == [{"Bearer one"}, {"Bearer two"}]
+    assert [line[:11].strip() for line in out.splitlines()[3:]] == ["1 A", "1 B", "A/B"]
+    report = json.loads((tmp_path / "out.json").read_text())
+    [ours], [theirs], [ratios] = report["levels"], report["other"]["levels"], report["ratios"]
+    assert (report["version"], report["url"], report["other"]["url"]) == (2, a.url, b.url)
+    assert (ours["recomputed_tokens"], theirs["recomputed_tokens"], ratios["recomputed_tokens"]) == (0, 20, 0)
+    assert ratios["output_per_second"] == pytest.approx(theirs["seconds"] / ours["seconds"])
+    assert all(text in (tmp_path / "out.svg").read_text() for text in (a.url, b.url, "Recomputed tokens"))
+
+
+async def test_a_terminal_shows_the_level_that_is_running():
+    ours, terminal = pty.openpty()
+    shown, seen = asyncio.StreamReader(), asyncio.Event()
+    asyncio.get_running_loop().add_reader(ours, lambda: shown.feed_data(os.read(ours, 4096)))
+
+    async def before_token(body, index, write):
+        await seen.wait()
+
+    async with serving() as fake, asyncio.timeout(60):
+        fake.before_token = before_token
+        args = [fake.url, "--workload", "long", "--rate", "5", "--requests", "1", "--max-tokens", "1", "--no-warm-up"]
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "strata.loadtest", *args, stdout=terminal, stderr=terminal, env=os.environ | XTERM
+        )
+        await shown.readuntil(b"1 open, 0 ended")
+        seen.set()
+        await shown.readuntil(b"%")  # of the row
+        assert await process.wait() == 0
+    asyncio.get_running_loop().remove_reader(ours)
+    os.close(ours)
+    os.close(terminal)

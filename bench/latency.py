@@ -1,0 +1,126 @@
+"""Long prompts and many streams, through HTTP: python bench/latency.py MODEL.gguf [flags of strata-server]
+
+Reports the longest gap that running streams see while a long prompt is read, the total rate of many streams, and the
+time of a huge prompt. -np and -c are set to fit, unless they are given.
+"""
+
+import argparse
+import asyncio
+import statistics
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from time import perf_counter
+
+import uvloop
+from serving import serve
+
+from strata.errors import StrataError
+from strata.loadtest import Server, Workload
+from strata.loadtest.client import Client, connect
+from strata.loadtest.loops import Load, Run
+from strata.loadtest.report import Trace, summarise
+
+PROMPT = 64
+SETTLED_CHUNKS = 32  # that each stream has had when the long prompt is sent
+
+
+def check(traces: list[Trace]) -> None:
+    for trace in traces:
+        if trace.error:
+            raise StrataError(f"a request failed: {trace.error}")
+
+
+async def play(client: Client, streams: int, prompt: int, reply: int) -> list[Trace]:
+    traces = await Run(client, Workload(prompt, reply), Load(streams, requests=streams)).play()
+    check(traces)
+    return traces
+
+
+async def gap(client: Client, args: argparse.Namespace) -> str:
+    run = Run(client, Workload(PROMPT, args.running_reply), Load(args.running, requests=args.running))
+    ask = next(client.traffic(Workload(args.long, 1)).conversation())  # built now, so that it delays no stream
+
+    async def until_all(condition: Callable[[Trace], bool]) -> None:
+        while not (run.traces and all(map(condition, run.traces))):
+            check(run.traces)
+            if any(trace.ended and not condition(trace) for trace in run.traces):
+                raise StrataError("a stream ended too soon: raise --running-reply")
+            await asyncio.sleep(0.005)
+
+    running = asyncio.create_task(run.play())
+    try:
+        await until_all(lambda trace: len(trace.chunks) >= SETTLED_CHUNKS)
+        await client.send(ask, long := Trace(perf_counter()))
+        check([long])
+        await until_all(lambda trace: trace.chunks[-1] > long.chunks[0])
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+    pairs = [pair for trace in run.traces for pair in pairwise(trace.chunks)]
+    before = [1000 * (b - a) for a, b in pairs if b <= long.sent]
+    during = [(1000 * (b - a), a - long.sent) for a, b in pairs if b > long.sent and a <= long.chunks[0]]
+    longest, at = max(during)
+    return (
+        f"longest gap {longest:.0f} ms, {at:.2f} s into the {long.chunks[0] - long.sent:.2f} s of the prompt; "
+        f"median {statistics.median(ms for ms, _ in during):.1f} ms, and {statistics.median(before):.1f} ms before it"
+    )
+
+
+async def rate(client: Client, args: argparse.Namespace) -> str:
+    level = summarise(args.streams, await play(client, args.streams, PROMPT, args.reply))
+    return (
+        f"{level.output_per_second:.0f} tokens/s in all, {level.decode_per_second or 0:.0f} from the first token on; "
+        f"longest gap {level.longest_gap_ms or 0:.0f} ms"
+    )
+
+
+async def huge(client: Client, args: argparse.Namespace) -> str:
+    level = summarise(1, await play(client, 1, args.huge, 1))
+    return f"{level.seconds:.2f} s, {level.prompt_per_second:.0f} tokens/s"
+
+
+async def measure(url: str, args: argparse.Namespace) -> bool:
+    """Whether all went well. A part that fails does not stop the next."""
+    parts = [
+        (args.long, f"{args.running} streams beside a prompt of {args.long}", gap),
+        (args.streams, f"{args.streams} streams of {args.reply}", rate),
+        (args.huge, f"a prompt of {args.huge}", huge),
+    ]
+    deadline, well = asyncio.get_running_loop().time() + args.deadline, True
+    async with connect(Server(url)) as client:
+        for size, name, part in parts:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    result = await part(client, args) if size else "skipped"
+            except (StrataError, TimeoutError) as error:
+                result, well = str(error) or "past --deadline", False
+            print(f"{name}: {result}", flush=True)
+    return well
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("model", type=Path)
+    add("--long", type=int, default=32768, help="tokens in the prompt that is read beside running streams; 0 skips it")
+    add("--running", type=int, default=8, help="those streams")
+    add("--running-reply", type=int, default=4096, help="their limit; they are cancelled once the prompt is read")
+    add("--streams", type=int, default=64, help="for the total rate; 0 skips it")
+    add("--reply", type=int, default=512, help="tokens for each of them")
+    add("--huge", type=int, default=131072, help="tokens in the prompt that is read alone; 0 skips it")
+    add("--deadline", type=float, default=42, help="seconds for all three, after the server is ready")
+    args, flags = parser.parse_known_args()
+
+    beside = args.long + args.running * (PROMPT + args.running_reply)
+    pool = max(beside, args.streams * (2 * PROMPT + args.reply), args.huge) + 1024
+    with serve(args.model, "-np", max(args.streams, args.running + 1), "-c", pool, *flags) as (url, _, seconds):
+        print(f"{args.model.name}: ready in {seconds:.1f} s", flush=True)
+        well = uvloop.run(measure(url, args))
+    raise SystemExit(not well)
+
+
+if __name__ == "__main__":
+    main()
