@@ -96,6 +96,8 @@ def make_parser() -> Parser:
     add = parser.add_argument
     add("-m", "--model", "-hf", "--hf-repo", required=True, help="a GGUF file, or owner/repo[:quant] on Hugging Face")
     add("-a", "--alias", help="the model's name in replies (the file's name)")
+    add("-mm", "--mmproj", dest="projector", metavar="FILE", help="the encoder for pictures (the model's, if found)")
+    add("--no-mmproj", "--no-mmproj-auto", dest="pictures", action="store_false", help="read only text")
     add("--host", default="127.0.0.1", help="address to listen on (%(default)s)")
     add("--port", type=number(int, 0, 65535), default=8080, help="0 picks a free one (%(default)s)")
     add("--sse-ping-interval", type=number(float, -1, 3600), default=10, metavar="SECONDS",
@@ -152,7 +154,7 @@ def make_parser() -> Parser:
     add("--expert-profile", metavar="FILE", help="routing counts to start from, or none (the model's, in the cache)")
     add("--expert-profile-save", metavar="FILE", help="where to keep routing counts, or none (likewise)")
 
-    parser.set_defaults(projector=defaults.projector, kv_bits=defaults.kv_bits)
+    parser.set_defaults(kv_bits=defaults.kv_bits)
     add_llama_flags(parser)
     return parser
 
@@ -162,14 +164,15 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     words, unknown = with_variables(parser, sys.argv[1:] if argv is None else argv, os.environ)
     args = parser.parse_args(words)
     translate(parser, args, unknown)
-    if args.chat_template_file and not args.chat_template_file.is_file():  # before a long download, not after it
-        parser.error(f"argument --chat-template-file: {args.chat_template_file} is not a file")
+    for flag, file in ("--chat-template-file", args.chat_template_file), ("--mmproj", args.pictures and args.projector):
+        if file and not Path(file).is_file():  # before a long download, not after it
+            parser.error(f"argument {flag}: {file} is not a file")
     return args
 
 
-def runner_options(args: argparse.Namespace, path: Path) -> RunnerOptions:
+def runner_options(args: argparse.Namespace, path: Path, projector: Path | None = None) -> RunnerOptions:
     values = {name: getattr(args, name) for name in RunnerOptions.__struct_fields__}
-    return replace(RunnerOptions(**values), model=str(path))
+    return replace(RunnerOptions(**values), model=str(path), projector=str(projector) if projector else None)
 
 
 def chat_defaults(args: argparse.Namespace) -> ChatDefaults:

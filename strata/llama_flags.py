@@ -26,7 +26,7 @@ IGNORED = """
     -ctxcp --ctx-checkpoints --swa-checkpoints N | -cms --checkpoint-min-step N | -cpent --checkpoint-every-n-tokens N
     -sps --slot-prompt-similarity N | --cache-idle-slots | --no-cache-idle-slots | -bs --backend-sampling
     --spec-draft-n-min --draft-min N | --spec-draft-p-min --draft-p-min N | -ctkd N | -ctvd N
-    -ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft N | --no-mmproj | --no-mmproj-offload
+    -ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft N | --mmproj-auto | --no-mmproj-offload
     --dry-base N | --dry-allowed-length N | --dry-penalty-last-n N | --xtc-threshold N
     -v --verbose --log-verbose | -lv --verbosity --log-verbosity N | --log-colors [N] | --log-prefix | --log-timestamps
     --log-disable | --perf | --no-perf
@@ -41,7 +41,8 @@ REFUSED = {
     """,
     "a server uses one GPU": "-sm --split-mode none,layer | -ts --tensor-split 1 | --rpc N",
     "a prompt is never shifted or cut": "--context-shift",
-    "models read only text": "-mm --mmproj N | -mmu --mmproj-url N | --media-path N",
+    "name a file with --mmproj": "-mmu --mmproj-url N",
+    "pictures are read only from the request itself": "--media-path N",
     "this server only generates text": "--embedding --embeddings | --rerank --reranking | --pooling N | -ag --agent",
     "a model runs as its file describes it": """--lora N | --lora-scaled N | --control-vector N | --override-kv N
         --rope-scaling N | --rope-scale 1 | --rope-freq-base 0 | --rope-freq-scale 1 | --yarn-orig-ctx 0""",
@@ -120,7 +121,7 @@ def with_variables(parser: Parser, argv: list[str], environ: Mapping[str, str]) 
             flags.append(f"{name}={value}")
         elif value.lower() not in TRUE + FALSE:
             parser.error(f"{variable} must be true or false, not {value!r}")
-        elif (switch := name if value.lower() in TRUE else opposite) in actions:
+        elif (switch := name if value.lower() in TRUE else opposite) in actions and actions[switch].nargs == 0:
             flags.append(switch)
     # llama-server reads --top_k as --top-k.
     return flags + [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in argv], unknown

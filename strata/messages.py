@@ -55,6 +55,8 @@ class Ready(Struct, frozen=True, tag=True):
     mtp: bool = False  # drafts are made on demand, at a cost. Otherwise they are looked up after every step
     vram_bytes: int = 0  # the whole process's, as planned
     pictures: bool = False  # an encoder for them is loaded
+    picture_tokens: int = 0  # of encoded pictures that the runner can hold
+    picture_stages: int = 0  # equal parts of the work on a picture
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -85,7 +87,7 @@ class Sampling(Struct, frozen=True):
 class Picture(Struct, frozen=True):
     """Decoded, and of the size that the encoder takes."""
 
-    key: int  # a 62-bit hash of the content
+    key: int  # a 62-bit hash of the content and the size
     width: int
     height: int
     pixels: bytes
@@ -97,6 +99,28 @@ class Picture(Struct, frozen=True):
         return self.rows * self.columns
 
 
+class Placed(Struct, array_like=True):
+    """A picture's place in a prompt."""
+
+    start: int
+    key: int
+    rows: int
+    columns: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+class Encoding(Struct, array_like=True):
+    """Work on a picture of so many tokens."""
+
+    tokens: int
+    stages: int = 0
+    picture: Picture | None = None  # to begin, giving up any unfinished one; None goes on with the last
+    forget: list[int] = []  # the keys of encoded pictures that make room for it
+
+
 class Admission(Struct, array_like=True):
     """A sequence takes a slot."""
 
@@ -106,6 +130,7 @@ class Admission(Struct, array_like=True):
     prompt: list[int]
     reply: list[int]  # so far, if the sequence was preempted
     masked: bool = False  # its spans will bring masks
+    pictures: list[Placed] = []
 
 
 class Move(IntEnum):
@@ -138,11 +163,12 @@ class Span(Struct, array_like=True):
 
 
 class Step(Struct, array_like=True):
-    """One forward pass. Admissions come first, then the copies in order, then the spans."""
+    """Admissions come first, then the copies and encodings in order, then the spans, if any, in one forward pass."""
 
     admissions: list[Admission]
     copies: list[Copy]
     spans: list[Span]
+    encodings: list[Encoding] = []
 
 
 class Token(Struct, array_like=True):

@@ -14,6 +14,7 @@ from rich.console import Console
 
 from strata.arguments import chat_defaults, parse_args, runner_options, sampling_defaults
 from strata.chat.conversation import Renderer
+from strata.chat.pictures import open_pictures
 from strata.chat.template import load_template
 from strata.chat.tokenizer import Tokenizer
 from strata.errors import StrataError
@@ -26,7 +27,7 @@ from strata.http.site import Site
 from strata.messages import Sampling
 from strata.runner.process import RunnerProcess
 from strata.scheduler.engine import Engine
-from strata.weights.hub import resolve
+from strata.weights.hub import find_projector, resolve
 from strata.weights.reader import open_model
 
 
@@ -37,6 +38,14 @@ def load_text_side(path: Path, template_file: Path | None) -> tuple[Tokenizer, R
     return tokenizer, Renderer(template, tokenizer) if template else None, model_defaults(metadata)
 
 
+def find_files(args: argparse.Namespace) -> tuple[Path, Path | None]:
+    """The model and its projector, downloaded if need be."""
+    path = resolve(args.model)
+    if not args.pictures:
+        return path, None
+    return path, Path(args.projector) if args.projector else find_projector(args.model, path)
+
+
 async def serve(args: argparse.Namespace) -> None:
     """Runs until it is cancelled, or raises StrataError."""
     started, loading = time.monotonic(), Loading()
@@ -44,10 +53,11 @@ async def serve(args: argparse.Namespace) -> None:
     # The runner is closed last, so that open requests hear of a shutdown, not of a lost runner.
     async with AsyncExitStack() as afterwards, listen(loading, args.host, args.port, site) as url:
         log.info("listening on %s", url)
-        path = await asyncio.to_thread(resolve, args.model)
-        runner = await RunnerProcess.spawn(runner_options(args, path))
+        path, projector = await asyncio.to_thread(find_files, args)
+        runner = await RunnerProcess.spawn(runner_options(args, path, projector))
         afterwards.push_async_callback(runner.close)
         tokenizer, renderer, defaults = await asyncio.to_thread(load_text_side, path, args.chat_template_file)
+        pictures = await asyncio.to_thread(open_pictures, projector, tokenizer) if projector else None
         ready = await runner.ready()
         if ready.vocab > tokenizer.vocab_size:
             raise StrataError(f"{path} has {ready.vocab} outputs, but only {tokenizer.vocab_size} tokens")
@@ -65,9 +75,12 @@ async def serve(args: argparse.Namespace) -> None:
             ping_seconds=max(0, args.sse_ping_interval),
             cache_prompt=args.cache_prompt,
             seed=args.seed,
+            pictures=pictures,
         )
         site.model_path = str(path)
         site.metrics.watch(loading.service, runner.process.pid)
+        if projector:
+            log.info("pictures are read by %s", projector.name)
         if renderer is None:
             log.info("the model has no chat template, so chat needs --chat-template-file")
         seconds = time.monotonic() - started
@@ -78,7 +91,7 @@ async def serve(args: argparse.Namespace) -> None:
 
 
 async def show_plan(args: argparse.Namespace) -> None:
-    runner = await RunnerProcess.spawn(runner_options(args, resolve(args.model)))
+    runner = await RunnerProcess.spawn(runner_options(args, *find_files(args)))
     try:
         await runner.ready()  # it logs its plan on the way
     finally:

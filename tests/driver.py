@@ -33,7 +33,7 @@ def launch(runner, step):
         return logits, drawn
 
     with patch.object(runner, "run", copying):
-        return runner.launch(step), copies[0]
+        return runner.launch(step), copies[0] if step.spans else None
 
 
 def read(runner, tokens, counts):
@@ -98,7 +98,8 @@ class Session:
                 return generations
             outputs, logits = launched.pop(0)
             outcomes, row = outputs.outcomes(), 0
-            for each, outcome in zip((e for e in self.scheduler.in_flight[0] if e.span.sample), outcomes, strict=True):
+            sampling = [each for each in self.scheduler.in_flight[0].launched if each.span.sample]
+            for each, outcome in zip(sampling, outcomes, strict=True):
                 if each.sequence.generation.finish is None:
                     each.sequence.generation.tokens += [token.id for token in outcome.tokens]
                     each.sequence.generation.logits += logits[row : row + len(outcome.tokens)]

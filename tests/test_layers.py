@@ -10,7 +10,19 @@ import pytest
 import strata
 
 ROOT = Path(strata.__file__).parent
-TOP_DOWN = ["server", "http", "chat", "scheduler", "cache", "runner", "models", "experts", "kernels", "weights"]
+TOP_DOWN = [
+    "server",
+    "http",
+    "chat",
+    "scheduler",
+    "cache",
+    "runner",
+    "vision",
+    "models",
+    "experts",
+    "kernels",
+    "weights",
+]
 
 
 def imports(package):

@@ -11,7 +11,7 @@ from strata.messages import MAX_DRAFTS, RunnerOptions, Span
 from strata.models import check_draft_file, has_mtp, open_loader
 from strata.models.layers.mtp import Mtp
 from strata.models.loader import Loader
-from strata.runner.inputs import Inputs, Shape, lay_out, power_of_two, send
+from strata.runner.inputs import Inputs, Shape, power_of_two, send
 from strata.runner.shortlist import Shortlist
 from strata.weights.reader import open_model
 from strata.weights.stored import ModelFile
@@ -51,7 +51,7 @@ class Drafter:
         passes = [
             [Span(span.slot, 0, 1, [], True, []) for span in spans if span.ahead > index] for index in range(depth)
         ]
-        values = np.concatenate([lay_out(each, self.shape(rows), index + 1) for index, each in enumerate(passes)])
+        values = np.concatenate([self.inputs.lay_out(each, self.shape(rows), k + 1) for k, each in enumerate(passes)])
         send(self.buffer[: len(values)], values)
         if not (self.on_gpu or self.kernels.reads_file_layout):
             return self.forward(rows, depth)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from strata.kernels.interface import PAGE_TOKENS, WINDOW, Batch
-from strata.messages import Span
+from strata.messages import Admission, Placed, Span
 
 
 class Shape(NamedTuple):
@@ -35,14 +35,15 @@ class Shape(NamedTuple):
         return cls(rows, spans, rows if windows else spans, spans, rows, rows, windows)
 
     def sections(self) -> list[slice]:
-        """Of tokens, positions, slots, ranks, spans and outputs in one buffer, each aligned to 16 bytes."""
-        sizes = [self.rows, self.rows, self.rows, self.rows, 2 * self.spans, self.outputs]
+        """Of tokens, positions, slots, ranks, spans, outputs and offsets in one buffer, each aligned to 16 bytes."""
+        sizes = [self.rows, self.rows, self.rows, self.rows, 2 * self.spans, self.outputs, 3 * self.rows]
         starts = accumulate((size + -size % 4 for size in sizes), initial=0)
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
     @property
     def size(self) -> int:
-        return self.sections()[-1].stop + -self.outputs % 4
+        end = self.sections()[-1].stop
+        return end + -end % 4
 
 
 def power_of_two(count: int) -> int:
@@ -69,21 +70,58 @@ def lay_out(spans: list[Span], shape: Shape, rank: int = 0) -> np.ndarray:
             outputs += range(len(tokens) - 1 - span.drafts, len(tokens))
     sections, values = shape.sections(), np.zeros(shape.size, np.int32)
     values[sections[2]] = values[sections[5]] = -1
-    for section, numbers in zip(sections, (tokens, positions, slots, ranks, bounds, outputs), strict=True):
+    for section, numbers in zip(sections, (tokens, positions, slots, ranks, bounds, outputs), strict=False):
         values[section.start : section.start + len(numbers)] = numbers
     return values
 
 
+def grid_offsets(pictures: list[Placed]) -> np.ndarray:
+    """M-RoPE's offsets, up to the row after the last picture. All later rows have that row's.
+
+    A picture's rows share one time, and count height and width from there. It advances the position by its longer side.
+    """
+    offsets, shift, end = np.zeros((pictures[-1].end + 1, 3), np.int32), 0, 0
+    for each in pictures:
+        offsets[end : each.start], end = shift, each.end
+        grid = np.indices((1, each.rows, each.columns)).reshape(3, -1).T
+        offsets[each.start : end] = shift + grid - np.arange(len(grid))[:, None]
+        shift += max(each.rows, each.columns) - len(grid)
+    offsets[end] = shift
+    return offsets
+
+
 class Inputs:
-    def __init__(self, slots: int, max_rows: int, longest_sequence: int, device: torch.device) -> None:
+    def __init__(
+        self, slots: int, max_rows: int, longest_sequence: int, device: torch.device, grid_positions: bool = False
+    ) -> None:
         self.buffer = torch.zeros(Shape.padded(max_rows, slots, True).size, dtype=torch.int32, device=device)
         self.page_table = torch.zeros(slots, -(-longest_sequence // PAGE_TOKENS), dtype=torch.int32, device=device)
         self.page_counts = [0] * slots
+        self.grid_positions = grid_positions
+        self.offsets: dict[int, np.ndarray] = {}  # of the slots that have any
+
+    def admit(self, admission: Admission) -> None:
+        self.page_counts[admission.slot] = 0
+        self.offsets.pop(admission.slot, None)
+        if self.grid_positions and admission.pictures:
+            self.offsets[admission.slot] = grid_offsets(admission.pictures)
 
     def batch(self, shape: Shape, buffer: Tensor | None = None) -> Batch:
-        *rows, spans, outputs = ((self.buffer if buffer is None else buffer)[section] for section in shape.sections())
+        buffer = self.buffer if buffer is None else buffer
+        *rows, spans, outputs, offsets = (buffer[section] for section in shape.sections())
         hints = shape.short_spans, shape.short_rows, shape.longest, shape.windows
-        return Batch(*rows, spans.view(-1, 2), outputs, self.page_table, *hints)  # type: ignore[call-arg, arg-type]
+        grid = offsets.view(-1, 3) if self.grid_positions else None
+        return Batch(*rows, spans.view(-1, 2), outputs, self.page_table, *hints, grid)  # type: ignore[call-arg, arg-type]
+
+    def lay_out(self, spans: list[Span], shape: Shape, rank: int = 0) -> np.ndarray:
+        """With offsets. A span without tokens lies past the prompt, though only the device knows where."""
+        values, row = lay_out(spans, shape, rank), 0
+        for span in spans if self.offsets else ():
+            if (known := self.offsets.get(span.slot)) is not None:
+                rows = range(span.start, span.start + span.count) if span.tokens else len(known)
+                values[shape.sections()[-1]].reshape(-1, 3)[row : row + span.count] = known.take(rows, 0, mode="clip")
+            row += span.count
+        return values
 
     def write(self, spans: list[Span], shape: Shape) -> None:
         for span in spans:
@@ -91,5 +129,5 @@ class Inputs:
                 held = self.page_counts[span.slot]
                 self.page_counts[span.slot] += len(span.new_pages)
                 send(self.page_table[span.slot, held : self.page_counts[span.slot]], span.new_pages)
-        values = lay_out(spans, shape)
+        values = self.lay_out(spans, shape)
         send(self.buffer[: len(values)], values)

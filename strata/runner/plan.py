@@ -20,6 +20,7 @@ class Needs:
     experts: int
     trained_context: int
     scratch: int = 0  # for each slot
+    pictures: int = 0  # the encoder's buffers and results
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def make_plan(options: RunnerOptions, needs: Needs, vram: Vram | None) -> Plan:
         return Plan(pages, ram // needs.slot if needs.slot else 0, 0, share)
 
     page, states = max(1, needs.page), options.slots * (needs.slot + needs.scratch)
-    room = vram.budget - vram.runtime - vram.dense - vram.buffers - states
+    room = vram.budget - vram.runtime - vram.dense - vram.buffers - needs.pictures - states
     wanted = int(needs.experts * (1 if share is None else share))
     if not tokens and wanted + pages * page <= room:
         pages = min(AMPLE_TOKENS // PAGE_TOKENS, (room - wanted) // page)
@@ -62,6 +63,7 @@ def make_plan(options: RunnerOptions, needs: Needs, vram: Vram | None) -> Plan:
     if room < pages * page + (wanted if share is not None else 0):
         parts = {"the runtime": vram.runtime, "dense weights": vram.dense, "buffers": vram.buffers}
         parts |= {
+            "encoding pictures": needs.pictures,
             f"the state of {options.slots} sequences": states,
             f"{pages * PAGE_TOKENS} tokens of KV": pages * page,
         }
@@ -81,6 +83,7 @@ def on_device(plan: Plan, options: RunnerOptions, needs: Needs, vram: Vram | Non
     share = 1.0 if plan.expert_share is None else plan.expert_share
     device = {"runtime": vram.runtime, "dense weights": vram.dense, "buffers": vram.buffers} if vram else {}
     return device | {
+        "encoding pictures": needs.pictures,
         f"KV, {plan.pages * PAGE_TOKENS} tokens": plan.pages * needs.page,
         f"state, {options.slots} sequences": options.slots * (needs.slot + needs.scratch),
         f"experts, {share:.0%}": int(share * needs.experts),

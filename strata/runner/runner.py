@@ -1,5 +1,6 @@
 """Runs Steps on one device."""
 
+import dataclasses
 import logging
 import random
 import time
@@ -24,9 +25,11 @@ from strata.runner.drafter import Drafter, find_mtp
 from strata.runner.inputs import Inputs, Shape
 from strata.runner.memory import StateMemory, state_bytes
 from strata.runner.outputs import Outputs, log_probabilities
+from strata.runner.pictures import Pictures
 from strata.runner.plan import Needs, Plan, describe, make_plan, most_tokens, on_device
 from strata.runner.shapes import Shapes
 from strata.runner.vram import Meter
+from strata.vision import open_encoder
 from strata.weights.reader import open_model
 from strata.weights.stored import ModelFile
 
@@ -58,7 +61,10 @@ class Runner:
         self.looks_up = options.mtp != 0 and (options.lookup or not self.mtp)
         history = 1 + most_tokens(options, model.trained_context) if self.looks_up or options.deterministic else 0
         self.sequences = sequences.allocate(self.slots, model.vocab, history, device)
-        self.inputs = Inputs(self.slots, self.shapes.max_rows, model.trained_context, device)
+        encoder = open_encoder(Path(options.projector), device, model.width) if options.projector else None
+        self.pictures = Pictures(encoder, model.width) if encoder else None
+        grid_positions = bool(encoder and encoder.grid_positions)
+        self.inputs = Inputs(self.slots, self.shapes.max_rows, model.trained_context, device, grid_positions)
         self.drafter = Drafter(self.mtp, self.inputs, self.sequences) if self.mtp else None
         self.logprobs: list[int | None] = [None] * self.slots
         self.recordings: dict[Shape, Callable[[], tuple[Tensor, Tensor]]] = {}
@@ -70,7 +76,9 @@ class Runner:
         if options.mtp == 0 or options.lookup:
             self.mtp = self.drafter = None
         (page, slot, scratch), experts = state_bytes(self.states), total_bytes(find_pools(model.experts))
-        needs = Needs(page, slot, experts, model.trained_context, scratch)
+        needs = Needs(
+            page, slot, experts, model.trained_context, scratch, self.pictures.planned_bytes if self.pictures else 0
+        )
         plan = make_plan(options, needs, vram)
         log.info("%s", describe(plan, options, needs, vram))
         self.ready = Ready(
@@ -91,6 +99,9 @@ class Runner:
             window_rows=Shapes(options, kernels).window_rows,
             mtp=self.mtp is not None,
             vram_bytes=sum(on_device(plan, options, needs, vram).values()) if vram else 0,
+            pictures=encoder is not None,
+            picture_tokens=self.pictures.capacity if self.pictures else 0,
+            picture_stages=encoder.stages if encoder else 0,
         )
         if not options.plan_only:
             self.place_experts(options, file, plan)
@@ -150,6 +161,8 @@ class Runner:
         if drafter:
             for rows, depth in product(drafter.sizes, range(1, ready.drafts + 1)):
                 self.rehearse(*self.shapes.choose(Shape.padded(1, 1)), partial(drafter.run, [], rows, depth))
+        if self.pictures:
+            self.pictures.warm_up()
         self.rehearse(*choices[0])  # the largest again, as recording empties torch's cache
         if self.offload:
             self.offload.hybrid.fill(self.offload.counts)
@@ -168,8 +181,8 @@ class Runner:
         self.launch(Step([Admission(0, Sampling(), [], [], [])], [], [span])).outcomes()
         return time.perf_counter() - began
 
-    def forward(self, shape: Shape) -> tuple[Tensor, Tensor]:
-        batch, kernels = self.inputs.batch(shape), self.kernels
+    def forward(self, shape: Shape, pictures: tuple[tuple[int, Tensor], ...] = ()) -> tuple[Tensor, Tensor]:
+        batch, kernels = dataclasses.replace(self.inputs.batch(shape), pictures=pictures), self.kernels
         kernels.feed(batch, self.sequences)
         logits, hidden = self.model(batch)
         drawn = kernels.sample(logits, batch, self.sequences)
@@ -184,11 +197,13 @@ class Runner:
     def run(self, spans: list[Span], shape: Shape, recorded: bool) -> tuple[Tensor, Tensor]:
         """Logits and tokens, valid until any recording runs."""
         self.inputs.write(spans, shape)
+        pictures = self.pictures.rows(spans) if self.pictures else ()
+        recorded &= not pictures
         if recorded and shape not in self.recordings:
             self.recordings[shape] = self.kernels.record(partial(self.forward, shape))
         if self.offload:
             self.offload.hybrid.begin_step()
-        return self.recordings[shape]() if recorded else self.forward(shape)
+        return self.recordings[shape]() if recorded else self.forward(shape, pictures)
 
     def close(self, spans: list[Span], outputs: Outputs) -> Outputs:
         if self.drafter:
@@ -205,12 +220,19 @@ class Runner:
         """On a GPU, returns while the step is still running."""
         for admission in step.admissions:
             sequences.admit(self.sequences, admission)
-            self.inputs.page_counts[admission.slot] = 0
+            self.inputs.admit(admission)
             self.logprobs[admission.slot] = admission.sampling.logprobs
             if self.drafter:
                 self.drafter.shortlist.notice(admission.prompt + admission.stop_tokens)
+            if self.pictures:
+                self.pictures.admit(admission)
         for copy in step.copies:
             self.memory.apply(copy)
+        for encoding in step.encodings:
+            cast(Pictures, self.pictures).advance(encoding)
+        if not step.spans:
+            nothing = self.sequences.tokens[:0]
+            return Outputs(nothing, nothing, [], []).close(nothing, False, lambda _: None)
         for span in step.spans:
             if span.masks:
                 sequences.mask(self.sequences, span)

@@ -11,6 +11,7 @@ from strata.cache.tree import common_length
 from strata.messages import Admission, Outcome, Ready, Result, Span, Step, Token
 from strata.scheduler.budget import Budget
 from strata.scheduler.depth import Depth, Rate
+from strata.scheduler.pictures import EncodedPictures
 from strata.scheduler.request import Generation
 from strata.scheduler.sequence import END_MARGIN, NEARBY, Sequence
 
@@ -29,15 +30,22 @@ class Launched:
     checkpoint: int | None = None
 
 
+@dataclass(slots=True)
+class Flight:
+    step: Step
+    launched: list[Launched]
+
+
 class Scheduler:
     def __init__(self, ready: Ready) -> None:
         self.cache, self.budget = PrefixCache(ready), Budget(ready.max_rows, ready.least_rows)
         self.ready, self.depth, self.prompts_turn = ready, Depth(ready), False
+        self.pictures = EncodedPictures(ready, self.budget)
         self.unmasked: list[tuple[Sequence, list[int]]] = []  # whose constraints have yet to hear of these tokens
         self.free_slots = list(reversed(range(ready.slots)))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.in_flight: deque[list[Launched]] = deque()
+        self.in_flight: deque[Flight] = deque()
         self.admissions: list[Admission] = []
         self.blocked: Sequence | None = None  # did not fit, and cannot until another leaves
 
@@ -60,25 +68,26 @@ class Scheduler:
         room = self.budget.prefill_rows(sum(each.span.count for each in launched))
         for sequence in reading[: 1 if self.ready.prompts_alone else None]:
             if room and not sequence.leaving:
-                launched.append(self._launch(sequence, room, ahead=self.ready.drafts * self.ready.always_draft))
-                room -= launched[-1].span.count
-        if not launched:
+                if (end := self.pictures.reach(sequence, sequence.span_end(room), room)) is None:
+                    break
+                room -= end - sequence.scheduled
+                launched.append(self._launch(sequence, end, ahead=self.ready.drafts * self.ready.always_draft))
+        encodings = self.pictures.take_encodings()
+        if not launched and not encodings:
             return self.schedule() if any(each.leaving and not each.spans_in_flight for each in self.running) else None
-        step = Step(self.admissions, self.cache.copies, [each.span for each in launched])
+        step = Step(self.admissions, self.cache.copies, [each.span for each in launched], encodings)
         self.admissions, self.cache.copies = [], []
         for each in launched:  # these copies go out with the next step, so they follow this one's spans
             if each.sequence.cuts and each.sequence.cuts[-1] == each.sequence.scheduled:
                 each.sequence.saved_at = each.sequence.cuts.pop()
                 each.checkpoint = self.cache.save_state(each.span.slot)
-        self.in_flight.append(launched)
+        self.in_flight.append(Flight(step, launched))
         return step
 
     def complete(self, result: Result) -> None:
-        launched, outcomes, now = self.in_flight.popleft(), iter(result.outcomes), time.monotonic()
-        self.budget.observe(sum(each.span.count for each in launched if each.prefill), result.seconds)
-        if all(self._typical(each) for each in launched):
-            self.depth.observe(len(launched), sum(each.span.drafts for each in launched), result.seconds)
-        for each in launched:
+        flight, outcomes, now = self.in_flight.popleft(), iter(result.outcomes), time.monotonic()
+        self._time(flight, result.seconds)
+        for each in flight.launched:
             sequence, span = each.sequence, each.span
             outcome = next(outcomes) if span.sample else None
             sequence.spans_in_flight -= 1
@@ -97,6 +106,16 @@ class Scheduler:
                 sequence.generation.end("length")
             if outcome and sequence.masks is None and sequence.generation.finish is None:
                 self.unmasked.append((sequence, [token.id for token in outcome.tokens]))
+
+    def _time(self, flight: Flight, seconds: float) -> None:
+        launched = flight.launched
+        prefill_rows = sum(each.span.count for each in launched if each.prefill)
+        if flight.step.encodings:
+            self.budget.observe_encodings(flight.step.encodings, prefill_rows, seconds)
+        elif launched:
+            self.budget.observe(prefill_rows, seconds)
+            if all(self._typical(each) for each in launched):
+                self.depth.observe(len(launched), sum(each.span.drafts for each in launched), seconds)
 
     def _typical(self, each: Launched) -> bool:
         """Whether the span took as long as any that verifies so many drafts, and makes as many again."""
@@ -137,15 +156,15 @@ class Scheduler:
             sequence.depth, drafts = depth, min(depth, sequence.held)
             drafts = min(drafts, len(sequence.masks) - 1) if sequence.masks else drafts
             drafts = self._reserve(sequence, sequence.scheduled + 1, drafts)
-            launched.append(self._launch(sequence, 1, drafts, max(depth, self.depth.probing)))
+            end = sequence.scheduled + 1 + drafts
+            launched.append(self._launch(sequence, end, drafts, max(depth, self.depth.probing)))
         return launched
 
-    def _launch(self, sequence: Sequence, room: int, drafts: int = 0, ahead: int = 0) -> Launched:
+    def _launch(self, sequence: Sequence, end: int, drafts: int = 0, ahead: int = 0) -> Launched:
         start, prefill = sequence.scheduled, not sequence.decoding
-        end = min(start + min(room, sequence.backlog), sequence.cuts[-1] if sequence.cuts else sequence.limit) + drafts
         sample = end >= len(sequence.tokens) and sequence.request.max_tokens > 0
         ahead = self._reserve(sequence, end, ahead) if sample and self.ready.mtp else 0
-        tokens, pages = [] if drafts else sequence.tokens[start:end], sequence.pages[sequence.pages_sent :]
+        tokens, pages = [] if drafts else sequence.ids(start, end), sequence.pages[sequence.pages_sent :]
         span = Span(sequence.slot, start, end - start, tokens, sample, pages, drafts, ahead)
         if sample:
             sequence.held = ahead if self.ready.mtp else self.ready.drafts
@@ -220,7 +239,8 @@ class Scheduler:
         for leader in self.running:
             if leader.computed >= len(leader.request.prompt) or leader.leaving:
                 continue
-            shared = min(common_length(leader.request.prompt, sequence.tokens), len(sequence.tokens) - 1)
+            shared = common_length(leader.tokens, sequence.tokens)
+            shared = min(shared, len(leader.request.prompt), len(sequence.tokens) - 1)
             if self.cache.recurrent:
                 shared = min(shared, len(leader.request.prompt) - END_MARGIN)
                 if leader.scheduled < shared >= hit.length + WORTH_WAITING:
@@ -236,7 +256,7 @@ class Scheduler:
         pages = self.cache.acquire(hit, len(sequence.tokens), self.free_slots[-1], headroom=len(self.running))
         if pages is None:
             return False
-        request, generation = sequence.request, sequence.generation
+        generation = sequence.generation
         if not sequence.preempted:
             generation.cached, generation.admitted_at = hit.length, time.monotonic()
             if hit.matched > hit.length + 2 * NEARBY:
@@ -251,7 +271,5 @@ class Scheduler:
             sequence.plan_cuts(hit.matched)
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        reply, stops = sequence.tokens[len(request.prompt) :], sorted(request.stop_tokens)
-        masked = request.constraint is not None
-        self.admissions.append(Admission(sequence.slot, request.sampling, stops, request.prompt, reply, masked))
+        self.admissions.append(sequence.admission())
         return True

@@ -1,5 +1,8 @@
 """A request inside the scheduler."""
 
+from bisect import bisect_left, bisect_right
+
+from strata.messages import Admission, Picture, Placed
 from strata.scheduler.depth import Rate
 from strata.scheduler.request import Generation
 
@@ -16,7 +19,9 @@ class Sequence:
 
     def __init__(self, generation: Generation) -> None:
         self.generation, self.request = generation, generation.request
-        self.tokens = list(self.request.prompt)
+        self.tokens = list(self.request.prompt)  # as the cache knows them: a picture's rows are its key, made negative
+        for start, picture in self.request.pictures:
+            self.tokens[start : start + picture.tokens] = [~picture.key] * picture.tokens
         # The last token of a reply is never an input.
         self.limit = len(self.tokens) + max(0, self.request.max_tokens - 1)
         self.scheduled = self.computed = 0
@@ -51,6 +56,26 @@ class Sequence:
         """Computed tokens, without any that ran on past the reply's end."""
         kept = self.generation.kept
         return self.computed if kept is None else min(self.computed, len(self.request.prompt) + kept)
+
+    def ids(self, start: int, end: int) -> list[int]:
+        """As the model knows them."""
+        prompt = self.request.prompt
+        return prompt[start:end] + self.tokens[max(start, len(prompt)) : end]
+
+    def span_end(self, room: int) -> int:
+        return min(self.scheduled + min(room, self.backlog), self.cuts[-1] if self.cuts else self.limit)
+
+    def pictures_within(self, start: int, end: int) -> tuple[tuple[int, Picture], ...]:
+        pictures = self.request.pictures
+        first = bisect_right(pictures, start, key=lambda each: each[0] + each[1].tokens)
+        return pictures[first : bisect_left(pictures, end, key=lambda each: each[0])]
+
+    def admission(self) -> Admission:
+        request = self.request
+        reply, stops = self.tokens[len(request.prompt) :], sorted(request.stop_tokens)
+        placed = [Placed(start, each.key, each.rows, each.columns) for start, each in request.pictures]
+        masked = request.constraint is not None
+        return Admission(self.slot, request.sampling, stops, request.prompt, reply, masked, placed)
 
     def plan_cuts(self, fork: int) -> None:
         """`fork` is where the prompt leaves what the cache has seen, which others may well do too."""

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from strata.errors import StrataError
@@ -48,6 +50,12 @@ def test_vram_goes_to_experts_before_a_large_pool(gib, changes, pages, share):
 def test_what_cannot_fit_is_refused_with_numbers_and_flags(gib, changes, cause):
     with pytest.raises(StrataError, match=cause):
         make_plan(options(**changes), NEEDS, card(gib))
+
+
+def test_room_for_encoding_pictures_comes_out_of_the_experts():
+    needs = replace(NEEDS, pictures=GIB)
+    assert (plan := make_plan(options(), needs, card(12))).expert_share == 6 / 20
+    assert "1.00 GiB  encoding pictures" in describe(plan, options(), needs, card(12))
 
 
 def test_the_printed_plan_adds_up_to_the_budget():

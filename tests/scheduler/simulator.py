@@ -4,7 +4,7 @@ import random
 import zlib
 from collections import Counter, deque
 
-from strata.messages import MAX_MATCH, Move, Outcome, Ready, Result, Token
+from strata.messages import MAX_MATCH, Move, Outcome, Picture, Ready, Result, Token
 from strata.scheduler.request import Generation
 from strata.scheduler.scheduler import Scheduler
 
@@ -42,11 +42,18 @@ def mask_now(scheduler):
         sequence.masks = sequence.request.constraint.advance(taken, sequence.drafts)
 
 
+def picture(key, rows, columns):
+    return Picture(key, columns, rows, random.Random(key).randbytes(rows * columns), rows, columns)
+
+
 def expected_reply(request):
-    reply = []
+    """A picture's pixels stand for its encoded rows."""
+    prompt, reply = list(request.prompt), []
+    for start, each in request.pictures:
+        prompt[start : start + each.tokens] = each.pixels
     while len(reply) < request.max_tokens and not (reply and reply[-1] in request.stop_tokens):
         mask = NoRepeats().after(reply[-1] if reply and request.constraint else None)
-        reply.append(next_token(request.prompt + reply, request.sampling.seed, mask))
+        reply.append(next_token(prompt + reply, request.sampling.seed, mask))
     return reply
 
 
@@ -58,6 +65,7 @@ class Device:
         self.spare = [None] * ready.spare_pages
         self.states, self.checkpoints = [None] * ready.slots, [None] * ready.checkpoints
         self.slots, self.random, self.accuracy, self.cost = {}, random.Random(0), 0.7, lambda step: 1e-3
+        self.encoded, self.work, self.stages_done = {}, None, 0
 
     def run(self, step):
         for admission in step.admissions:
@@ -73,7 +81,9 @@ class Device:
         for copy in step.copies:
             source, target = routes[copy.move]
             target[copy.target] = list(source[copy.source])
-        assert 0 < sum(span.count for span in step.spans) <= self.ready.max_rows
+        for encoding in step.encodings:
+            self.encode(encoding)
+        assert (step.spans or step.encodings) and sum(span.count for span in step.spans) <= self.ready.max_rows
         assert len({span.slot for span in step.spans}) == len(step.spans)
         assert sum(1 + span.drafts for span in step.spans if span.sample) <= max(
             self.ready.window_rows, self.ready.slots
@@ -81,10 +91,25 @@ class Device:
         outcomes = [(span, self.span(span)) for span in step.spans]
         return Result([outcome for span, outcome in outcomes if span.sample], self.cost(step))
 
+    def encode(self, encoding):
+        for key in encoding.forget:
+            del self.encoded[key]
+        if encoding.picture:
+            self.work, self.stages_done = encoding.picture, 0
+        self.stages_done += encoding.stages
+        assert self.work.key not in self.encoded and 0 < self.stages_done <= self.ready.picture_stages
+        assert sum(map(len, self.encoded.values())) + self.work.tokens <= self.ready.picture_tokens
+        if self.stages_done == self.ready.picture_stages:
+            self.encoded[self.work.key] = self.work.pixels
+
     def span(self, span):
         slot, size = self.slots[span.slot], self.ready.page_tokens
         slot["pages"] += span.new_pages
-        admission, start, tokens = slot["admission"], span.start, span.tokens
+        admission, start, tokens = slot["admission"], span.start, list(span.tokens)
+        assert all(0 <= token < VOCAB for token in tokens + admission.prompt + admission.reply)
+        for placed in admission.pictures:
+            for position in range(max(start, placed.start), min(start + len(tokens), placed.end)):
+                tokens[position - start] = self.encoded[placed.key][position - placed.start]
         if not tokens:
             if slot["last"] in admission.stop_tokens:
                 return Outcome([])
@@ -158,7 +183,7 @@ class Simulation:
     def check(self):
         """Every page, checkpoint and slot is free or has exactly the owners that its count says."""
         scheduler, cache = self.scheduler, self.scheduler.cache
-        nodes, flying = list(cache.root.subtree()), [each for step in scheduler.in_flight for each in step]
+        nodes, flying = list(cache.root.subtree()), [each for flight in scheduler.in_flight for each in flight.launched]
         held = Counter(page for sequence in scheduler.running for page in sequence.pages)
         saved = [each.number for node in nodes for each in node.checkpoints.values()]
         assert held == cache.held and sorted(saved) == sorted(cache.checkpoints)

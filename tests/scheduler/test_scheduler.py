@@ -6,13 +6,26 @@ from strata.messages import Move, Sampling
 from strata.scheduler import scheduler
 from strata.scheduler.budget import Budget
 from strata.scheduler.request import Request
-from tests.scheduler.simulator import VOCAB, NoRepeats, Simulation, expected_reply, reply
+from tests.scheduler.simulator import VOCAB, NoRepeats, Simulation, expected_reply, picture, reply
 
 KINDS = {"paged": {}, "recurrent": {"recurrent": True, "checkpoints": 12}}
 
 
 def text(length, seed=0):
     return random.Random(seed).choices(range(VOCAB), k=length)
+
+
+def add_pictures(rng, prompt, pictures, known):
+    """Keeps those that lie whole in the `known` first tokens, at times changing one's content, and adds some after."""
+    pictures = [(start, each) for start, each in pictures if start + each.tokens <= known]
+    if pictures and rng.random() < 0.3:
+        start, old = pictures.pop()
+        pictures.append((start, picture(old.key ^ 1, old.rows, old.columns)))
+    while (known := known + rng.randint(0, 12)) + 12 <= len(prompt):
+        rows, columns = rng.randint(1, 3), rng.choice([1, 4])
+        pictures.append((known, new := picture(100 * rows + 10 * columns + rng.randrange(2), rows, columns)))
+        prompt[known : (known := known + new.tokens)] = [1] * new.tokens
+    return tuple(pictures)
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -32,7 +45,10 @@ def test_random_arrivals_cancels_and_evictions(seed, monkeypatch):
         recurrent=seed % 2 == 1,
         checkpoints=rng.choice([0, 2, 20]),
         spare_pages=rng.choice([0, 3, 40]),
+        picture_tokens=rng.choice([12, 24]),
+        picture_stages=rng.choice([1, 5]),
     )
+    simulation.device.cost = lambda step: rng.choice([1e-3, 0.2])
     generations, room = [], min(120, simulation.ready.context)
     for _ in range(250):
         while rng.random() < 0.15:
@@ -43,7 +59,9 @@ def test_random_arrivals_cancels_and_evictions(seed, monkeypatch):
             limit, stops = rng.randint(0, min(40, room - len(prompt))), frozenset([0] * (rng.random() < 0.3))
             marks = (rng.randint(0, len(prompt)),)
             sampling, constraint = Sampling(seed=rng.randrange(2)), NoRepeats() if rng.random() < 0.2 else None
-            request = Request(prompt, limit, sampling, stops, rng.random() < 0.9, marks, constraint)
+            inherited = earlier.request.pictures if earlier else ()
+            pictures = add_pictures(rng, prompt, inherited, min(len(base), len(prompt))) if seed % 4 > 1 else ()
+            request = Request(prompt, limit, sampling, stops, rng.random() < 0.9, marks, constraint, pictures)
             generations.append(simulation.submit(request))
         if generations and rng.random() < 0.08:
             rng.choice(generations[-6:]).cancel()
