@@ -25,7 +25,7 @@ def tiny(tmp_path_factory):
             return build(variant, folder, type)
         pytest.importorskip("llama_cpp")
         model, source = make(variant, "f32")
-        return model, quantize_with_llama_cpp(source, folder / f"{variant}-{type}.gguf", type)
+        return model, quantize_with_llama_cpp(source, source.with_name(f"{variant}-{type}.gguf"), type)
 
     return lambda variant, type="f32": make(variant, type.lower())
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from strata.weights.convert import convert
-from tests import tiny_flash, tiny_hybrids
+from tests import tiny_flash, tiny_hybrids, tiny_vision
 
 VOCAB_SIZE = 320
 CONTEXT = 1024
@@ -24,6 +24,7 @@ CORPUS = (
     "Hello world, this is the story of the little server that streams tokens to all of its readers."
 )
 
+_COMMON = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "bos_token_id": 0, "eos_token_id": 2}
 _WIDE = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
 _ODD = {"hidden_size": 36, "num_attention_heads": 3, "num_key_value_heads": 1, "num_hidden_layers": 3}
 _MULTIPLIERS = {
@@ -56,34 +57,46 @@ _CONFIGS = {
 VARIANTS = tuple(_CONFIGS)
 HYBRID_VARIANTS = tuple(tiny_hybrids.CONFIGS)
 FLASH_VARIANTS = tuple(tiny_flash.CONFIGS)  # their MTP block is in `mtp-<name>.gguf`, beside the model
+VISION_VARIANTS = tuple(tiny_vision.TEXT_CONFIGS)
 MTP_VARIANTS = tiny_hybrids.WITH_MTP
 
 
 def build(variant, folder, type="f32"):
     """Save the checkpoint in `folder`/`variant`; return the float32 transformers model and its GGUF's path."""
-    checkpoint = Path(folder, variant)
+    if variant in VISION_VARIANTS:  # apart, since a model finds any projector that lies beside it
+        folder = Path(folder, f"{variant}-{type}")
+    checkpoint, path = Path(folder, variant), Path(folder, f"{variant}-{type}.gguf")
+    model = _save(variant, checkpoint)
+    convert(checkpoint, path, type)
+    return model, path
+
+
+def _save(variant, checkpoint):
+    if variant in VISION_VARIANTS:
+        return tiny_vision.save(variant, checkpoint, tokenizer(), _COMMON, _generator(variant), LOGIT_STD)
     model = random_model(variant)
     model.save_pretrained(checkpoint)
     if variant in HYBRID_VARIANTS:
         tiny_hybrids.complete_checkpoint(variant, checkpoint)
     if variant in FLASH_VARIANTS:
-        tiny_flash.add_mtp(variant, checkpoint)
+        tiny_flash.add_mtp(checkpoint)
     tokenizer().save_pretrained(checkpoint)
-    path = Path(folder, f"{variant}-{type}.gguf")
-    convert(checkpoint, path, type)
-    return model, path
+    return model
+
+
+def _generator(variant):
+    return torch.Generator().manual_seed((VARIANTS + HYBRID_VARIANTS + FLASH_VARIANTS + VISION_VARIANTS).index(variant))
 
 
 @torch.no_grad()
 def random_model(variant):
-    common = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "bos_token_id": 0, "eos_token_id": 2}
-    generator = torch.Generator().manual_seed((VARIANTS + HYBRID_VARIANTS + FLASH_VARIANTS).index(variant))
+    generator = _generator(variant)
     if variant in FLASH_VARIANTS:
-        return tiny_flash.random_model(variant, common, generator, LOGIT_STD)
+        return tiny_flash.random_model(variant, _COMMON, generator, LOGIT_STD)
     if variant in HYBRID_VARIANTS:
-        return tiny_hybrids.random_model(variant, common, generator, LOGIT_STD)
+        return tiny_hybrids.random_model(variant, _COMMON, generator, LOGIT_STD)
     config = transformers.AutoConfig.for_model(
-        variant.removesuffix("-odd"), rms_norm_eps=1e-5, **common, **_CONFIGS[variant]
+        variant.removesuffix("-odd"), rms_norm_eps=1e-5, **_COMMON, **_CONFIGS[variant]
     )
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()

@@ -5,6 +5,7 @@ window, complete a slot of 128 tokens and drop most blocks. Flash-Next's n-grams
 """
 
 import copy
+import json
 
 import safetensors.torch
 import torch
@@ -65,8 +66,8 @@ CONFIGS = {
 
 
 @torch.no_grad()
-def random_model(variant, common, generator, logit_std):
-    config = transformers.AutoConfig.for_model(**common | copy.deepcopy(CONFIGS[variant]))
+def random_model(variant, common, generator, logit_std, settings=None):
+    config = transformers.AutoConfig.for_model(**common | copy.deepcopy(settings or CONFIGS[variant]))
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     model.generation_config.eos_token_id = common["eos_token_id"]
@@ -90,11 +91,12 @@ def _randomise(name, weight, generator, qwen):
     return randomise(name, weight, generator, qwen)
 
 
-def add_mtp(variant, folder):
+def add_mtp(folder):
     """Random MTP weights under the publishers' names, shaped like the trunk's."""
     path = folder / "model.safetensors"
     tensors = safetensors.torch.load(path.read_bytes())
-    width, qwen = CONFIGS[variant]["hidden_size"], variant.startswith("qwen")
+    config = json.loads((folder / "config.json").read_text())
+    width, qwen = config["hidden_size"], config["model_type"].startswith("qwen")
 
     def like(source, prefix):
         return {prefix + name.removeprefix(source): tensors[name].shape for name in tensors if name.startswith(source)}
@@ -109,7 +111,7 @@ def add_mtp(variant, folder):
         shapes = {name.replace("attn.norm.", "attn.kv_norm."): shapes[name] for name in shapes if "tid2eid" not in name}
         shapes |= {f"mtp.0.{name}_proj.weight": (width, width) for name in "eh"}
         shapes |= {f"mtp.0.{name}.weight": (width,) for name in ("enorm", "hnorm", "norm")}
-        shapes["mtp.0.ffn.gate.bias"] = (CONFIGS[variant]["n_routed_experts"],)
+        shapes["mtp.0.ffn.gate.bias"] = (config["n_routed_experts"],)
     generator = torch.Generator().manual_seed(0)
     tensors |= {name: _randomise(name, torch.empty(shapes[name]), generator, qwen) for name in sorted(shapes)}
     safetensors.torch.save_file(tensors, path, {"format": "pt"})

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 
-def _nemotron(pattern, width, attention, mamba, **rest):
+def nemotron_config(pattern, width, attention, mamba, **rest):
     return {
         "model_type": "nemotron_h",
         "hybrid_override_pattern": pattern,
@@ -50,19 +50,19 @@ def qwen_config(model_type, layers, interval, width, attention, delta_net, rotat
 
 
 CONFIGS = {
-    "nemotron-latent": _nemotron(
+    "nemotron-latent": nemotron_config(
         "ME*ME", 256, attention=(4, 2, 128), mamba=(8, 64, 2, 128), **_experts(24, 18, 256),
         moe_latent_size=256, moe_shared_expert_intermediate_size=512, routed_scaling_factor=5.0,
     ),
-    "nemotron-nano": _nemotron(
+    "nemotron-nano": nemotron_config(
         "MEM*E", 160, attention=(4, 2, 64), mamba=(4, 64, 2, 128), **_experts(8, 3, 96),
         moe_shared_expert_intermediate_size=192, routed_scaling_factor=2.5, layer_norm_epsilon=0.01,
     ),
-    "nemotron-puzzle": _nemotron(
+    "nemotron-puzzle": nemotron_config(
         "ME*EM", 256, attention=(4, 1, 64), mamba=(8, 64, 4, 96),
         moe_latent_size=128, moe_shared_expert_intermediate_size=256, routed_scaling_factor=5.0,
     ),
-    "nemotron-dense": _nemotron("M-*M-", 36, attention=(3, 1, 10), mamba=(6, 10, 2, 12), intermediate_size=52),
+    "nemotron-dense": nemotron_config("M-*M-", 36, attention=(3, 1, 10), mamba=(6, 10, 2, 12), intermediate_size=52),
     "qwen35moe": qwen_config(
         "qwen3_5_moe_text", 4, 3, 256, attention=(4, 2, 256), delta_net=(2, 6, 128), rotated=0.25,
         sections=[11, 11, 10], num_experts=8, num_experts_per_tok=3, moe_intermediate_size=256,
@@ -78,8 +78,8 @@ WITH_MTP = ("nemotron-latent", "qwen35moe")
 
 
 @torch.no_grad()
-def random_model(variant, common, generator, logit_std):
-    config = transformers.AutoConfig.for_model(**common, **copy.deepcopy(CONFIGS[variant]))
+def random_model(variant, common, generator, logit_std, settings=None):
+    config = transformers.AutoConfig.for_model(**common, **copy.deepcopy(settings or CONFIGS[variant]))
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         if variant == "nemotron-puzzle":  # transformers has no class for it, but a layer takes any configuration

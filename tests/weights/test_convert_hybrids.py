@@ -1,11 +1,8 @@
-import json
 import re
-import shutil
 import tracemalloc
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import transformers
 
@@ -14,6 +11,7 @@ from strata.weights.convert import convert, output
 from strata.weights.reader import open_model
 from tests.respell import SPELLINGS, Draft
 from tests.tiny import HYBRID_VARIANTS, MTP_VARIANTS, VOCAB_SIZE
+from tests.weights.copies import Copy
 from tests.weights.peer import distance_in_llama_cpp
 from tests.weights.test_convert import edit, types
 
@@ -47,29 +45,6 @@ def test_small_tensors_stay_f32(tiny):
         quantised = {name.split(".", 2)[-1] for name, type in types(tiny(variant, "q8_0")[1]).items() if type != "F32"}
         assert {"ssm_out", "ffn_up_exps", "nextn.eh_proj"} <= quantised
         assert not quantised & {"ssm_a", "ssm_d", "ssm_conv1d", "ssm_norm", "ffn_gate_inp", "ffn_gate_inp_shexp"}
-
-
-class Copy:
-    """A variant's checkpoint, to change and convert."""
-
-    def __init__(self, tiny, variant, tmp_path):
-        self.model, self.original = tiny(variant)
-        self.folder = shutil.copytree(self.original.with_name(variant), tmp_path / variant)
-        self.config = json.loads((self.folder / "config.json").read_text())
-        self.tensors = safetensors.torch.load((self.folder / "model.safetensors").read_bytes())
-
-    def save(self):
-        (self.folder / "config.json").write_text(json.dumps(self.config))
-        tensors = {name: tensor.clone() for name, tensor in self.tensors.items()}
-        safetensors.torch.save_file(tensors, self.folder / "model.safetensors")
-
-    def convert(self):
-        self.save()
-        convert(self.folder, self.folder / "m.gguf", "f32")
-        return self.folder / "m.gguf"
-
-    def gives_the_same_file(self):
-        return self.convert().read_bytes() == self.original.read_bytes()
 
 
 @pytest.fixture
@@ -132,7 +107,7 @@ def test_nemotron_inside_a_multimodal_checkpoint_with_fused_experts(copy, caplog
         checkpoint.tensors[name] = torch.ones(4)
     checkpoint.config = {"model_type": "nemotron_h_omni", "llm_config": checkpoint.config}
     assert checkpoint.gives_the_same_file()
-    assert "Leaving out 2 tensors" in caplog.text and "no MTP block" in caplog.text
+    assert "Leaving out the vision tower" in caplog.text and "no MTP block" in caplog.text
 
 
 def test_nemotron_with_a_pattern_string(copy):
@@ -159,7 +134,7 @@ def test_qwen_s_experts_fused_or_apart(copy, monkeypatch, fused):
     assert checkpoint.gives_the_same_file()
 
 
-def test_qwen_inside_a_multimodal_checkpoint(copy, caplog):
+def test_qwen_inside_a_multimodal_checkpoint(copy):
     checkpoint = copy("qwen35")
     vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 36}
     config = transformers.Qwen3_5Config(
@@ -170,7 +145,7 @@ def test_qwen_inside_a_multimodal_checkpoint(copy, caplog):
     model.save_pretrained(checkpoint.folder)
     convert(checkpoint.folder, checkpoint.folder / "m.gguf", "f32")
     assert (checkpoint.folder / "m.gguf").read_bytes() == checkpoint.original.read_bytes()
-    assert "model.visual." in caplog.text
+    assert (checkpoint.folder / "mmproj-m.gguf").exists()
 
 
 def test_qwen_layers_at_no_fixed_interval(copy):

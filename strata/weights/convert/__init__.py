@@ -1,5 +1,6 @@
 """Convert a safetensors checkpoint to a GGUF file that Strata and llama.cpp both read."""
 
+import logging
 import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,16 +10,20 @@ import gguf
 from strata.errors import StrataError
 from strata.weights.convert.checkpoint import Checkpoint, read_settings
 from strata.weights.convert.deepseek4 import DeepSeek4
-from strata.weights.convert.family import Family, Positive, Size
+from strata.weights.convert.family import Family
 from strata.weights.convert.granitemoe import GraniteMoe
+from strata.weights.convert.keys import Positive, Size, add_keys
 from strata.weights.convert.llama import Llama
 from strata.weights.convert.nemotron_h import NemotronH
 from strata.weights.convert.output import write
 from strata.weights.convert.qwen4exp import Qwen4Exp
 from strata.weights.convert.qwen35 import Qwen35, Qwen35Moe
+from strata.weights.convert.tower import Tower
 from strata.weights.convert.vocabulary import add_vocabulary
 from strata.weights.convert.weight import Weight
 from strata.weights.stored import QuantType
+
+log = logging.getLogger(__name__)
 
 FAMILIES: dict[str, type[Family]] = {  # by the `model_type` of config.json
     "llama": Llama,
@@ -36,6 +41,7 @@ FILE_TYPES = {
     "f32": gguf.LlamaFileType.ALL_F32,
 }
 DEFAULT_TYPE = "q8_0"
+PROJECTOR = "mmproj-"
 SHARED_WITH_MTP = ("token_embd.weight", "output_norm.weight", "output.weight")
 
 File = tuple[gguf.GGUFWriter, dict[str, Weight]]
@@ -49,10 +55,11 @@ def convert(folder: Path | str, out: Path | str, type: str = DEFAULT_TYPE, name:
         files = _plan(Checkpoint(folder))
         with TemporaryDirectory(prefix=f".{out.name}.", suffix=".partial", dir=out.parent) as scratch:
             for prefix, (writer, weights) in files.items():
+                own_type = "bf16" if prefix == PROJECTOR and type != "f32" else type
                 writer.add_name(name or folder.resolve().name)
-                writer.add_file_type(FILE_TYPES[type])
+                writer.add_file_type(FILE_TYPES[own_type])
                 writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-                write(writer, weights, QuantType[type.upper()], Path(scratch, prefix + out.name))
+                write(writer, weights, QuantType[own_type.upper()], Path(scratch, prefix + out.name))
             for prefix in reversed(files):
                 Path(scratch, prefix + out.name).replace(out.with_name(prefix + out.name))
     except OSError as error:
@@ -61,14 +68,34 @@ def convert(folder: Path | str, out: Path | str, type: str = DEFAULT_TYPE, name:
 
 def _plan(checkpoint: Checkpoint) -> dict[str, File]:
     """The model's file and its companions, by the prefix of their names."""
-    family = family_of(checkpoint.config.get("model_type", str))(checkpoint)
+    kind = family_of(checkpoint.config.get("model_type", str))
+    projector = _projector(kind.tower, checkpoint.split_off(kind.tower.prefixes)) if kind.tower else None
+    family = kind(checkpoint)
     weights, mtp = dict(family.weights()), dict(family.mtp_file())
-    if left := checkpoint.remaining:
-        raise StrataError(f"{checkpoint.folder}: {len(left)} tensors are not supported, such as {min(left)!r}")
+    checkpoint.check_all_taken()
     files = {"": (_describe(family, int(family.has_mtp)), weights)}
     if mtp:
         files["mtp-"] = _describe(family, 1), {name: weights[name] for name in SHARED_WITH_MTP if name in weights} | mtp
+    if projector:
+        files[PROJECTOR] = projector
     return files
+
+
+def _projector(kind: type[Tower], checkpoint: Checkpoint) -> File | None:
+    """A tower that cannot be converted does not cost the text model."""
+    if not checkpoint.remaining:
+        return None
+    writer = gguf.GGUFWriter(None, "clip")
+    writer.add_type("mmproj")
+    try:
+        tower = kind(checkpoint)
+        weights = dict(tower.weights())
+        checkpoint.check_all_taken()
+        add_keys(writer, tower.keys())
+    except StrataError as error:
+        log.warning("Leaving out the vision tower: %s", error)
+        return None
+    return writer, weights
 
 
 def _describe(family: Family, mtp: int) -> gguf.GGUFWriter:

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Collection
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,15 @@ class Checkpoint:
         for name in shard_names(folder):
             self.remaining |= _locate_tensors(folder / name)
 
+    def split_off(self, prefixes: tuple[str, ...]) -> "Checkpoint":
+        part = copy(self)
+        part.remaining = {name: self.remaining.pop(name) for name in list(self.remaining) if name.startswith(prefixes)}
+        return part
+
+    def check_all_taken(self) -> None:
+        if left := self.remaining:
+            raise StrataError(f"{self.folder}: {len(left)} tensors are not supported, such as {min(left)!r}")
+
     def rename(self, prefix: str, replacement: str) -> None:
         self.rename_matches("^" + re.escape(prefix), replacement)
 
@@ -60,8 +70,9 @@ class Checkpoint:
                 raise StrataError(f"{self.folder}: {name!r} and {new_name!r} name the same tensor")
             self.remaining[new_name] = self.remaining.pop(name)
 
-    def leave_out(self, prefixes: tuple[str, ...], reason: str) -> None:
-        if names := [name for name in self.remaining if name.startswith(prefixes)]:
+    def leave_out(self, prefixes: tuple[str, ...], reason: str = "") -> None:
+        names = [name for name in self.remaining if name.startswith(prefixes)]
+        if names and reason:
             log.warning("Leaving out %d tensors, such as %r: %s", len(names), min(names), reason)
         for name in names:
             del self.remaining[name]

@@ -5,8 +5,9 @@ from gguf import GGUFWriter
 
 from strata.errors import StrataError
 from strata.weights.convert.checkpoint import Checkpoint
-from strata.weights.convert.family import Family, NamedWeights, Positive, Size, block
-from strata.weights.convert.weight import Weight
+from strata.weights.convert.family import Family, block
+from strata.weights.convert.keys import Positive, Size, require
+from strata.weights.convert.weight import NamedWeights, Weight
 from strata.weights.metadata import Metadata
 
 
@@ -18,7 +19,7 @@ class Decoder(Family):
         config = self.config
         self.layers = config.get("num_hidden_layers", Size)
         self.inner = config.get("intermediate_size", Size)
-        self.require(hidden_act="silu")
+        require(config, hidden_act="silu")
 
         # transformers 5 gathers under `rope_parameters` what used to be `rope_scaling` and `rope_theta`.
         rope = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})

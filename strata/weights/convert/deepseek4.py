@@ -7,8 +7,9 @@ from gguf import GGUFWriter
 
 from strata.errors import StrataError
 from strata.weights.convert.checkpoint import Checkpoint
-from strata.weights.convert.family import Count, Family, NamedWeights, Positive, Size, block
-from strata.weights.convert.weight import Weight
+from strata.weights.convert.family import Family, block
+from strata.weights.convert.keys import Count, Positive, Size, add_keys, require
+from strata.weights.convert.weight import NamedWeights, Weight
 from strata.weights.metadata import Metadata
 from strata.weights.stored import QuantType
 
@@ -48,7 +49,7 @@ class DeepSeek4(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = self.config
-        self.require(
+        require(config,
             hidden_act="silu", scoring_func="sqrtsoftplus", norm_topk_prob=True, n_shared_experts=1,
             num_key_value_heads=1,
         )  # fmt: skip
@@ -106,7 +107,7 @@ class DeepSeek4(Family):
             "swiglu_clamp_shexp": clamps,
             "hash_layer_count": self.hash_layers,
         }
-        self.add_keys(writer, keys)
+        add_keys(writer, keys)
         self._describe_rope(writer)
 
     def weights(self) -> NamedWeights:
@@ -121,7 +122,7 @@ class DeepSeek4(Family):
         if "mtp.0.e_proj.weight" not in self.checkpoint.remaining:
             self.checkpoint.leave_out(("mtp.",), "DSpark draft heads are not supported")
             return
-        self.checkpoint.leave_out(("mtp.0.emb", "mtp.0.head."), "the MTP block shares the model's")
+        self.checkpoint.leave_out(("mtp.0.emb", "mtp.0.head."))  # copies of the model's
         yield from block(self.layers, self._mtp("mtp.0."))
         yield from self._collapse("mtp.0.")
 
@@ -145,7 +146,7 @@ class DeepSeek4(Family):
                 }
             case other if other != "default":
                 raise StrataError(f"the rope scaling {other!r} is not supported, only yarn")
-        self.add_keys(writer, keys)
+        add_keys(writer, keys)
 
     def _mixer(self, name: str, prefix: str, outputs: int, scales: int) -> NamedWeights:
         yield name + "_fn", self.take(prefix + "_fn", outputs, self.streams * self.width)

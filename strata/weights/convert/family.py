@@ -1,25 +1,21 @@
 """What all families share: sizes, embeddings, attention projections and experts."""
 
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from collections.abc import Iterable
 
-import msgspec
-from gguf import GGUFValueType, GGUFWriter
+from gguf import GGUFWriter
 
 from strata.errors import StrataError
 from strata.weights.convert.checkpoint import Checkpoint
-from strata.weights.convert.weight import Weight
-
-Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
-NamedWeights = Iterator[tuple[str, Weight]]
+from strata.weights.convert.keys import Size
+from strata.weights.convert.tower import Tower
+from strata.weights.convert.weight import NamedWeights, Weight
 
 
 class Family:
     """A family names its tensors in `weights`, and adds its keys in `describe`."""
 
     architecture: str
+    tower: type[Tower] | None = None
     has_mtp = False  # in the model's own file
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -49,19 +45,6 @@ class Family:
     def mtp_file(self) -> NamedWeights:
         """The tensors of an MTP block that is published as a file of its own."""
         yield from ()
-
-    def add_keys(self, writer: GGUFWriter, keys: dict[str, Any]) -> None:
-        """Integers are unsigned, except in lists. None is left out."""
-        for key, value in keys.items():
-            if value is not None:
-                kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-                writer.add_key_value(f"{self.architecture}.{key}", value, kind)
-
-    def require(self, **settings: Any) -> None:
-        """Refuses other values of settings that a GGUF has no key for."""
-        for key, supported in settings.items():
-            if (value := self.config.get(key, type(supported), supported)) != supported:
-                raise StrataError(f"the {key} {value!r} is not supported, only {supported}")
 
     def head(self) -> NamedWeights:
         if "lm_head.weight" in self.checkpoint.remaining or not self.config.get("tie_word_embeddings", bool, False):

@@ -4,7 +4,8 @@ from gguf import GGUFWriter
 
 from strata.weights.convert.checkpoint import Checkpoint
 from strata.weights.convert.decoder import Decoder
-from strata.weights.convert.family import NamedWeights, Positive, Size
+from strata.weights.convert.keys import Positive, Size
+from strata.weights.convert.weight import NamedWeights
 
 # The router, the fused gate and up, and down: as published, and as transformers names them in memory.
 PUBLISHED_NAMES = ("router.layer.weight", "input_linear.weight", "output_linear.weight")

@@ -1,7 +1,7 @@
 """Llama 2 and 3, SmolLM and others of that shape."""
 
 from strata.weights.convert.decoder import Decoder
-from strata.weights.convert.family import NamedWeights
+from strata.weights.convert.weight import NamedWeights
 
 
 class Llama(Decoder):

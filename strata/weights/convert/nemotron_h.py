@@ -8,17 +8,16 @@ from gguf import GGUFWriter
 
 from strata.errors import StrataError
 from strata.weights.convert.checkpoint import Checkpoint
-from strata.weights.convert.family import Family, NamedWeights, Positive, Size, block
-from strata.weights.convert.weight import Weight
+from strata.weights.convert.family import Family, block
+from strata.weights.convert.keys import Positive, Size, require
+from strata.weights.convert.radio import Radio
+from strata.weights.convert.weight import NamedWeights, Weight
 
 Kind = Literal["mamba", "attention", "moe", "mlp"]
 KINDS = {
     "M": "mamba", "*": "attention", "E": "moe", "-": "mlp", "linear_attention": "mamba", "full_attention": "attention",
 }  # fmt: skip
-TOWERS = (
-    "vision_model.", "vision_projector.", "vision_final_layernorm.", "mlp1.", "multi_modal_projector.",
-    "sound_encoder.", "sound_projection.", "audio_tower.", "embed_audio.",
-)  # fmt: skip
+SOUND = ("sound_encoder.", "sound_projection.", "audio_tower.", "embed_audio.")
 
 
 class Layer(msgspec.Struct):
@@ -31,10 +30,12 @@ class Layer(msgspec.Struct):
 
 
 class NemotronH(Family):
+    tower = Radio
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config = self.config
-        self.require(mlp_hidden_act="relu2", mamba_hidden_act="silu", n_group=1, n_shared_experts=1)
+        require(config, mlp_hidden_act="relu2", mamba_hidden_act="silu", n_group=1, n_shared_experts=1)
         low, high = config.get("time_step_limit", tuple[float, Any], (0, None))
         if low > 0 or (isinstance(high, int | float) and np.isfinite(high)):
             raise StrataError("a time_step_limit other than 0 to infinity is not supported")
@@ -54,7 +55,7 @@ class NemotronH(Family):
         self.architecture = "nemotron_h_moe" if self.routed else "nemotron_h"
         self.latent = config.get("moe_latent_size", Size, None)
 
-        checkpoint.leave_out(TOWERS, "only the text model is converted")
+        checkpoint.leave_out(SOUND, "sound is not supported")
         checkpoint.rename("language_model.", "")
         checkpoint.rename("model.", "backbone.")
         if self.puzzle or not self.routed:

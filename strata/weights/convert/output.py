@@ -14,7 +14,7 @@ from strata.weights.convert.weight import Weight
 from strata.weights.stored import QuantType
 
 # A rounded router picks other experts. The others are small, and mix the streams or are no factors of a matrix product.
-ALWAYS_F32 = re.compile(r"(ssm_a|ssm_d|(ffn_gate_inp|conv1d|ssm_norm|_fn|_inject|_ape)\.weight)$")
+ALWAYS_F32 = re.compile(r"(ssm_a|ssm_d|(ffn_gate_inp|conv1d|ssm_norm|_fn|_inject|_ape)\.weight)$|^v\.\w+_embd")
 # These choose and summarise what attention sees.
 NEVER_QUANTISED = re.compile(r"compressor_|indexer\.(._)?proj")
 CHUNK_VALUES = 1 << 20

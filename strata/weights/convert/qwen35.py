@@ -7,13 +7,16 @@ from gguf import GGUFWriter
 
 from strata.errors import StrataError
 from strata.weights.convert.checkpoint import Checkpoint
-from strata.weights.convert.family import Count, Family, NamedWeights, Positive, Size, block
-from strata.weights.convert.weight import Weight
+from strata.weights.convert.family import Family, block
+from strata.weights.convert.keys import Count, Positive, Size, require
+from strata.weights.convert.qwen_vit import QwenVit
+from strata.weights.convert.weight import NamedWeights, Weight
 from strata.weights.metadata import Metadata
 
 
 class Qwen35(Family):
     architecture = "qwen35"
+    tower = QwenVit
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -23,7 +26,7 @@ class Qwen35(Family):
         self.value_heads = config.get("linear_num_value_heads", Size)
         self.state_size = config.get("linear_key_head_dim", Size)
         self.taps = config.get("linear_conv_kernel_dim", Size)
-        self.require(hidden_act="silu", linear_value_head_dim=self.state_size)
+        require(config, hidden_act="silu", linear_value_head_dim=self.state_size)
         if self.value_heads % self.key_heads:
             raise StrataError(f"{self.value_heads} value heads do not divide among {self.key_heads} key heads")
 
@@ -38,7 +41,6 @@ class Qwen35(Family):
         if (rope_type := self.rope.get("rope_type", str, "default")) != "default":
             raise StrataError(f"the rope scaling {rope_type!r} is not supported")
 
-        checkpoint.leave_out(("model.visual.",), "only the text model is converted")
         checkpoint.rename("model.language_model.", "model.")
         self.has_mtp = "mtp.fc.weight" in checkpoint.remaining
 

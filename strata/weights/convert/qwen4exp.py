@@ -7,9 +7,10 @@ from gguf import GGUFValueType, GGUFWriter
 
 from strata.errors import StrataError
 from strata.weights.convert.checkpoint import Checkpoint
-from strata.weights.convert.family import Count, NamedWeights, Size, block
+from strata.weights.convert.family import block
+from strata.weights.convert.keys import Count, Size, add_keys, require
 from strata.weights.convert.qwen35 import Qwen35Moe
-from strata.weights.convert.weight import Weight
+from strata.weights.convert.weight import NamedWeights, Weight
 
 
 class Qwen4Exp(Qwen35Moe):
@@ -20,7 +21,7 @@ class Qwen4Exp(Qwen35Moe):
         config = self.config
         if (gate := config.get("output_gate_type", str, "silu")) != "sigmoid":
             raise StrataError(f"the output_gate_type {gate!r} is not supported, only sigmoid")
-        self.require(norm_topk_prob=True, indexer_kv_heads=1, ple_embed_dim=self.width)
+        require(config, norm_topk_prob=True, indexer_kv_heads=1, ple_embed_dim=self.width)
         self.streams, self.rank = config.get("hc_count", Size, 4), config.get("hc_lowrank", Size, 320)
         self.index_heads, self.index_size = config.get("indexer_n_heads", Size), config.get("indexer_head_dim", Size)
 
@@ -57,7 +58,7 @@ class Qwen4Exp(Qwen35Moe):
             "attention.indexer.top_k": config.get("indexer_budget", Size),
             "attention.compress_ratios": ratios + [ratio] * mtp,
         }
-        self.add_keys(writer, keys)
+        add_keys(writer, keys)
         if mtp:
             return
         if eos == []:
@@ -71,7 +72,7 @@ class Qwen4Exp(Qwen35Moe):
             "ple.image_token_id": config.get("image_token_id", Count, None),
             "embedding_length_per_layer_input": self.row_width,
         }
-        self.add_keys(writer, keys)
+        add_keys(writer, keys)
         for key, values in self.hashing.items():
             name = f"{self.architecture}.ple.{key}"
             writer.add_key_value(name, values.tolist(), GGUFValueType.ARRAY, GGUFValueType.UINT64)

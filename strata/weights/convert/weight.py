@@ -1,6 +1,6 @@
 """Tensors that are rearranged without being read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -63,3 +63,6 @@ class Weight:
 
     def select_columns(self, columns: np.ndarray) -> "Weight":
         return Weight((*self.shape[:-1], len(columns)), lambda rows: self.read(rows).take(columns, axis=1))
+
+
+NamedWeights = Iterator[tuple[str, Weight]]
