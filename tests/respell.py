@@ -1,7 +1,8 @@
 """The other ways in which published files spell a model, made from a tiny F32 GGUF.
 
 An entry is `name: (variant, rewrite)`. `rewrite(source, out)` returns the path to open: for shards, not `out`.
-`SPELLINGS` give the variant's logits. Each of `REFUSED` is named by a word that the refusal must contain.
+`SPELLINGS` and `FLASH_SPELLINGS` give the variant's logits; `FLASH_MTP_SPELLINGS` rewrite its MTP file, and give the
+same drafts. Each of `REFUSED` is named by a word that the refusal must contain.
 """
 
 from pathlib import Path
@@ -136,6 +137,75 @@ def rotated_weights(draft):
     draft.keys["prism.hadamard.version"] = (1, gguf.GGUFValueType.UINT32)
 
 
+@rewriting
+def fused_streams(draft):
+    for name in ("hc_attn", "hc_ffn"):
+        draft.fuse(f"{name}_down_inject", f"{name}_down", f"{name}_inject")
+
+
+@rewriting
+def norms_by_stream(draft):
+    shape = draft.get("hyper_connection.count"), draft.get("embedding_length")
+    for name, values in draft.tensors.items():
+        if "norm" in name and values.shape == (shape[0] * shape[1],):
+            draft.tensors[name] = values.reshape(shape)
+
+
+@rewriting
+def zero_ratios(draft):
+    """Layers with an indexer then have the ratio 4."""
+    draft.set("attention.compress_ratios", [0] * draft.get("block_count"))
+
+
+def mtp_in_file(source, out):
+    draft, mtp = Draft(source), Draft(source.with_name("mtp-" + source.name))
+    draft.keys |= mtp.keys
+    draft.tensors |= mtp.tensors
+    return draft.write(out)
+
+
+def table_in_its_own_shard(source, out):
+    draft = Draft(source)
+    draft.tensors["per_layer_token_embd.weight"] = draft.tensors.pop("per_layer_token_embd.weight")
+    return draft.write(out, split_max_tensors=len(draft.tensors) - 1)
+
+
+@rewriting
+def shared_target_tensors(draft):
+    del draft.tensors["token_embd.weight"], draft.tensors["output.weight"]
+    draft.keys[f"{draft.architecture}.nextn_shared_target_tensors"] = (True, gguf.GGUFValueType.BOOL)
+
+
+@rewriting
+def nextn_key_alone(draft):
+    """antirez's files declare an MTP block, but neither count nor hold it."""
+    draft.set("nextn_predict_layers", 1)
+    draft.set("attention.compress_ratios", [*draft.get("attention.compress_ratios"), 0])
+
+
+@rewriting
+def longer_ratios(draft):
+    draft.set("attention.compress_ratios", [*draft.get("attention.compress_ratios"), 0, 0, 0])
+
+
+@rewriting
+def unsigned_ratios(draft):
+    ratios, types = draft.get("attention.compress_ratios"), gguf.GGUFValueType
+    draft.keys["deepseek4.attention.compress_ratios"] = (ratios, types.ARRAY, types.UINT32)
+
+
+@rewriting
+def scalar_clamps(draft):
+    for key in ("swiglu_clamp_exp", "swiglu_clamp_shexp"):
+        draft.keys[f"deepseek4.{key}"] = (draft.get(key)[0], gguf.GGUFValueType.FLOAT32)
+
+
+@rewriting
+def required_keys_only(draft):
+    for key in ("vocab_size", "embedding_length_out", "swiglu_clamp_shexp"):
+        draft.remove(key)
+
+
 SPELLINGS = {
     "fused-experts": ("qwen35moe", fused_experts),
     "fused-attention": ("qwen35moe", fused_attention),
@@ -147,6 +217,28 @@ SPELLINGS = {
     "qwen-mtp-missing": ("qwen35moe", mtp_tensors_missing),
     "puzzle-split-head": ("nemotron-puzzle", split_mtp_head),
     "shards": ("nemotron-nano", shards),
+}
+FLASH_SPELLINGS = {
+    "flash-fused-streams": ("qwen4exp-odd", fused_streams),
+    "flash-fused-delta-net": ("qwen4exp-odd", fused_delta_net),
+    "flash-fused-experts": ("qwen4exp-odd", fused_experts),
+    "flash-shared-gate-as-matrix": ("qwen4exp-odd", shared_gate_as_matrix),
+    "flash-recurrent-layers": ("qwen4exp-odd", recurrent_layers),
+    "flash-norms-by-stream": ("qwen4exp-odd", norms_by_stream),
+    "flash-zero-ratios": ("qwen4exp-odd", zero_ratios),
+    "flash-mtp-in-file": ("qwen4exp-odd", mtp_in_file),
+    "flash-shards": ("qwen4exp-odd", shards),
+    "flash-table-shard": ("qwen4exp-odd", table_in_its_own_shard),
+    "deepseek-nextn-key-alone": ("deepseek4-odd", nextn_key_alone),
+    "deepseek-longer-ratios": ("deepseek4-odd", longer_ratios),
+    "deepseek-unsigned-ratios": ("deepseek4-odd", unsigned_ratios),
+    "deepseek-scalar-clamps": ("deepseek4-odd", scalar_clamps),
+    "deepseek-required-keys-only": ("deepseek4-odd", required_keys_only),
+    "deepseek-shards": ("deepseek4-odd", shards),
+}
+FLASH_MTP_SPELLINGS = {
+    "shared-target-tensors": ("qwen4exp-odd", shared_target_tensors),
+    "zero-ratios": ("qwen4exp-odd", zero_ratios),
 }
 REFUSED = {
     "ffn_up_exps.scale": ("nemotron-nano", scaled_experts),

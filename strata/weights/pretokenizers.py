@@ -29,6 +29,15 @@ _LLAMA3 = _word(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1,3}", _SYMBOLS)
 _QWEN2 = _word(_CONTRACTION, _LEAD + r"\p{L}+", DIGIT, _SYMBOLS)
 _QWEN35 = _word(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
 _TEKKEN = _word(f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", DIGIT, r" ?[^\s\p{L}\p{N}]+[\r\n/]*")
+_DEEPSEEK3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    *_word(
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
+        r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+        r" ?[\p{P}\p{S}]+[\r\n]*",
+    ),
+)
 
 # The converter writes the first name that fits.
 PRE_TOKENIZERS = {
@@ -41,6 +50,7 @@ PRE_TOKENIZERS = {
         ("qwen2", "deepseek-r1-qwen"): PreTokenizer(_QWEN2, nfc=True),
         ("qwen35",): PreTokenizer(_QWEN35, nfc=True),
         ("tekken", "pixtral"): PreTokenizer(_TEKKEN, ignore_merges=True, add_bos=True),
+        ("deepseek-v3", "joyai-llm"): PreTokenizer(_DEEPSEEK3),
     }.items()
     for name in names
 }

@@ -102,7 +102,7 @@ def _describe(family: Family, mtp: int) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(None, family.architecture)
     family.describe(writer, mtp)
     _add_sampling(writer, family.checkpoint.folder)
-    add_vocabulary(writer, family.checkpoint, family.vocab_size)
+    add_vocabulary(writer, family.checkpoint, family.vocab_size, family.chat_template)
     return writer
 
 

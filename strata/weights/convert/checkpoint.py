@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 WHOLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS, INTEGERS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}, {"I64": "<i8", "I32": "<i4"}
-NUMPY_TYPES = FLOATS | INTEGERS
+NUMPY_TYPES = FLOATS | INTEGERS | dict.fromkeys(("I8", "U8", "F8_E4M3", "F8_E8M0"), "u1")
 
 
 @dataclass(frozen=True)
-class _Location:
+class Location:
     path: Path
     offset: int
     dtype: str
@@ -32,7 +32,7 @@ class _Location:
 
     def map(self) -> np.ndarray:
         """Mapped afresh each time, so that pages already converted do not stay resident."""
-        return np.asarray(np.memmap(self.path, NUMPY_TYPES[self.dtype], "r", self.offset, self.shape))
+        return np.asarray(np.memmap(self.path, NUMPY_TYPES[self.dtype], "r", self.offset, self.shape or 1))
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         values = self.map().reshape(-1, self.shape[-1])[rows]
@@ -45,9 +45,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = _text_config(folder / "config.json")
-        if self.config.get("quantization_config", dict, None):
-            raise StrataError(f"{folder}: quantised checkpoints (quantization_config) are not supported")
-        self.remaining: dict[str, _Location] = {}  # the tensors not yet taken
+        self.remaining: dict[str, Location] = {}  # the tensors not yet taken
         for name in shard_names(folder):
             self.remaining |= _locate_tensors(folder / name)
 
@@ -79,13 +77,13 @@ class Checkpoint:
 
     def take(self, name: str, *shape: int) -> Weight:
         """A length of -1 fits any."""
-        found = self._pop(name, shape, FLOATS)
+        found = self.pop(name, shape, FLOATS)
         return Weight(found.shape, found.read)
 
     def take_integers(self, name: str, *shape: int) -> np.ndarray:
-        return np.array(self._pop(name, shape, INTEGERS).map())
+        return np.array(self.pop(name, shape, INTEGERS).map())
 
-    def _pop(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> _Location:
+    def pop(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> Location:
         found = self.remaining.pop(name, None)
         if found is None:
             raise StrataError(f"{self.folder}: the tensor {name} is missing")
@@ -129,7 +127,7 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(read_settings(folder / SHARD_INDEX).get("weight_map", dict[str, str]).values()))
 
 
-def _locate_tensors(path: Path) -> dict[str, _Location]:
+def _locate_tensors(path: Path) -> dict[str, Location]:
     # The library checks the file, but NumPy lacks bfloat16, so the bytes are read here.
     with path.open("rb") as file:
         try:
@@ -140,6 +138,6 @@ def _locate_tensors(path: Path) -> dict[str, _Location]:
         start = file.tell()
     header.pop("__metadata__", None)
     return {
-        name: _Location(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        name: Location(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
         for name, entry in header.items()
     }

@@ -1,5 +1,6 @@
 """DeepSeek V4-Flash: hyper-connections, latent attention over a window and compressed slots, and routed experts."""
 
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -45,6 +46,8 @@ RENAMES = {
 
 class DeepSeek4(Family):
     architecture = "deepseek4"
+    may_be_quantised = True
+    chat_template = Path(__file__).with_suffix(".jinja")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -137,6 +140,7 @@ class DeepSeek4(Family):
         }
         match scaling.get("rope_type", str, scaling.get("type", str, "default")):
             case "yarn":
+                require(scaling, attention_factor=1.0)
                 keys |= {
                     "rope.scaling.type": "yarn",
                     "rope.scaling.factor": scaling.get("factor", Positive),

@@ -1,12 +1,15 @@
 """What all families share: sizes, embeddings, attention projections and experts."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
+import numpy as np
 from gguf import GGUFWriter
 
 from strata.errors import StrataError
 from strata.weights.convert.checkpoint import Checkpoint
 from strata.weights.convert.keys import Size
+from strata.weights.convert.quantised import Quantised
 from strata.weights.convert.tower import Tower
 from strata.weights.convert.weight import NamedWeights, Weight
 
@@ -16,11 +19,16 @@ class Family:
 
     architecture: str
     tower: type[Tower] | None = None
+    may_be_quantised = False
+    chat_template: Path | None = None  # for checkpoints that have none
     has_mtp = False  # in the model's own file
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.take = checkpoint, checkpoint.take
+        self.checkpoint = checkpoint
         self.config = config = checkpoint.config
+        if config.get("quantization_config", dict, None) and not self.may_be_quantised:
+            raise StrataError(f"{checkpoint.folder}: quantised checkpoints (quantization_config) are not supported")
+        self.take = Quantised(checkpoint).take if self.may_be_quantised else checkpoint.take
         self.vocab_size = config.get("vocab_size", Size)
         self.width = config.get("hidden_size", Size)
         self.heads = config.get("num_attention_heads", Size)
@@ -61,7 +69,10 @@ class Family:
         """A checkpoint has one tensor for all experts, or one for each."""
         if prefix + matrix in self.checkpoint.remaining:
             return self.take(prefix + matrix, count, *shape)
-        return Weight.stack([self.take(f"{prefix}{index}.{matrix}.weight", *shape) for index in range(count)])
+        experts = [self.take(f"{prefix}{index}.{matrix}.weight", *shape) for index in range(count)]
+        if any(expert.type != experts[0].type for expert in experts):
+            raise StrataError(f"the tensors {prefix}*.{matrix}.weight are not all quantised alike")
+        return Weight.stack(experts)
 
     def gated_experts(self, prefix: str, matrices: tuple[str, str, str], count: int, inner: int) -> NamedWeights:
         gate, up, down = matrices
@@ -85,3 +96,5 @@ def block(index: int, weights: Iterable[tuple[str, Weight]]) -> NamedWeights:
     for name, weight in weights:
         suffix = "" if name in ("ssm_a", "ssm_d") or name.endswith(".bias") else ".weight"
         yield f"blk.{index}.{name}{suffix}", weight
+        if weight.factors:
+            yield f"blk.{index}.{name}.scale", Weight.of(np.array(weight.factors))

@@ -20,7 +20,7 @@ TURN_MARKER = re.compile(r"<[|｜].*[|｜]>")  # a control token, even where the
 Json = dict[str, Any]
 
 
-def add_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint, size: int) -> None:
+def add_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint, size: int, default_template: Path | None) -> None:
     """`size` is the number of embeddings, up to which the vocabulary is filled with unused tokens."""
     path = checkpoint.folder / "tokenizer.json"
     try:
@@ -47,7 +47,7 @@ def add_vocabulary(writer: GGUFWriter, checkpoint: Checkpoint, size: int) -> Non
         _add_byte_level(writer, model, steps)
     settings = read_settings(checkpoint.folder / "tokenizer_config.json", required=False)
     _add_special_ids(writer, checkpoint, settings, tokenizer, size)
-    _add_chat_template(writer, checkpoint.folder, settings)
+    _add_chat_template(writer, checkpoint.folder, settings, default_template)
 
 
 def _tokens(spec: Json, size: int) -> tuple[list[str], list[TokenType]]:
@@ -86,7 +86,7 @@ def _add_byte_level(writer: GGUFWriter, model: Json, steps: list[Json]) -> None:
             case {"type": "Digits", "individual_digits": True}:
                 splits.append(DIGIT)
             case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-                splits.append(pattern)
+                splits.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
             case {"type": "ByteLevel", "add_prefix_space": False}:
                 splits += [GPT2_WORD] if step["use_regex"] else []
             case _:
@@ -144,7 +144,7 @@ def _add_special_ids(
     writer.add_add_bos_token(bool(bos) and settings.get("add_bos_token", bool, tokenizer.encode("").ids[:1] == bos))
 
 
-def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Metadata) -> None:
+def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Metadata, default: Path | None) -> None:
     path = folder / "chat_template.jinja"
     if path.exists():
         try:
@@ -153,3 +153,5 @@ def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Metadata) -> 
             raise StrataError(f"{path}: {error}") from None
     elif template := settings.get("chat_template", str | list[dict[str, str]], None):
         writer.add_chat_template(template)
+    elif default:
+        writer.add_chat_template(default.read_text(encoding="utf-8"))

@@ -16,6 +16,7 @@ class Weight:
     shape: tuple[int, ...]
     read: Callable[[np.ndarray], np.ndarray]  # row numbers to a float32 matrix
     type: QuantType | None = None  # if there is one, `read` gives the rows in this type, to be written as they are
+    factors: tuple[float, ...] = ()  # NVFP4 has one for each matrix
 
     @staticmethod
     def of(values: np.ndarray) -> "Weight":
@@ -35,7 +36,8 @@ class Weight:
 
     @staticmethod
     def stack(matrices: list["Weight"]) -> "Weight":
-        return replace(Weight.join(matrices), shape=(len(matrices), *matrices[0].shape))
+        factors = tuple(factor for matrix in matrices for factor in matrix.factors)
+        return replace(Weight.join(matrices), shape=(len(matrices), *matrices[0].shape), factors=factors)
 
     def beside(self, right: "Weight") -> "Weight":
         shape = (*self.shape[:-1], self.shape[-1] + right.shape[-1])
