@@ -139,6 +139,12 @@ def make_parser() -> Parser:
     add("--vram", type=number(float, 0.5, 2**20), metavar="GIB", help="for the whole process (what is free)")
     add("--plan", dest="plan_only", action="store_true", help="print how memory would be divided, and exit")
 
+    add = parser.add_argument_group("faults and stopping").add_argument
+    add("--step-timeout", type=number(float, 0, 86400), metavar="SECONDS",
+        help="before a silent model is restarted; 0 is never (60 on a GPU, 300 on the CPU)")  # fmt: skip
+    add("--drain-timeout", type=number(float, 0, 86400), default=20, metavar="SECONDS",
+        help="that open requests get to finish after SIGTERM (%(default)s)")  # fmt: skip
+
     add = parser.add_argument_group("drafts").add_argument
     add("--mtp", type=depth, metavar="N", help=f"drafts for each step: 0 to {MAX_DRAFTS}, or auto (auto)")
     add("-md", "--model-draft", "--spec-draft-model", dest="draft_model", metavar="FILE",

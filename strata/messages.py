@@ -140,6 +140,7 @@ class Move(IntEnum):
     SAVE_STATE = 3  # slot to checkpoint
     RESTORE_STATE = 4  # checkpoint to slot
     CLEAR_STATE = 5  # zeros to slot
+    CLEAR_PAGE = 6  # zeros to page
 
 
 class Copy(Struct, array_like=True):
@@ -191,3 +192,4 @@ class Result(Struct, tag=True):
     outcomes: list[Outcome]
     seconds: float
     expert_hit_rate: float | None = None  # since the start; None if all experts are in one place
+    spoilt: list[int] = []  # slots whose span gave NaN logits

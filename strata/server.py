@@ -1,4 +1,4 @@
-"""strata-server: opens the port, loads the model, and serves until a signal or a fault."""
+"""strata-server: opens the port, loads the model, and serves until a signal or a lasting fault."""
 
 import argparse
 import asyncio
@@ -27,8 +27,12 @@ from strata.http.site import Site
 from strata.messages import Sampling
 from strata.runner.process import RunnerProcess
 from strata.scheduler.engine import Engine
+from strata.supervisor import Supervisor
 from strata.weights.hub import find_projector, resolve
 from strata.weights.reader import open_model
+
+GPU_STEP_TIMEOUT, CPU_STEP_TIMEOUT = 60, 300
+POLL_SECONDS = 0.05
 
 
 def load_text_side(path: Path, template_file: Path | None) -> tuple[Tokenizer, Renderer | None, Sampling]:
@@ -46,16 +50,25 @@ def find_files(args: argparse.Namespace) -> tuple[Path, Path | None]:
     return path, Path(args.projector) if args.projector else find_projector(args.model, path)
 
 
-async def serve(args: argparse.Namespace) -> None:
-    """Runs until it is cancelled, or raises StrataError."""
+async def drain(site: Site, seconds: float, hurry: asyncio.Event) -> None:
+    site.draining, deadline = True, time.monotonic() + seconds
+    if site.open_requests and not hurry.is_set():
+        log.info("waiting up to %g s for %d open requests; another signal ends them", seconds, site.open_requests)
+    while site.open_requests and not hurry.is_set() and time.monotonic() < deadline:
+        await asyncio.sleep(POLL_SECONDS)
+
+
+async def serve(args: argparse.Namespace, hurry: asyncio.Event) -> None:
+    """Runs until it is cancelled, or raises StrataError. Open requests may finish, until `hurry` is set."""
     started, loading = time.monotonic(), Loading()
     site = Site(Access(args.keys, args.cors_origins), args.ui, args.show_slots)
     # The runner is closed last, so that open requests hear of a shutdown, not of a lost runner.
     async with AsyncExitStack() as afterwards, listen(loading, args.host, args.port, site) as url:
         log.info("listening on %s", url)
         path, projector = await asyncio.to_thread(find_files, args)
-        runner = await RunnerProcess.spawn(runner_options(args, path, projector))
-        afterwards.push_async_callback(runner.close)
+        options = runner_options(args, path, projector)
+        supervisor = Supervisor(options, runner := await RunnerProcess.spawn(options))
+        afterwards.push_async_callback(supervisor.close)
         tokenizer, renderer, defaults = await asyncio.to_thread(load_text_side, path, args.chat_template_file)
         pictures = await asyncio.to_thread(open_pictures, projector, tokenizer) if projector else None
         ready = await runner.ready()
@@ -63,7 +76,8 @@ async def serve(args: argparse.Namespace) -> None:
             raise StrataError(f"{path} has {ready.vocab} outputs, but only {tokenizer.vocab_size} tokens")
 
         name = args.alias or (Path(args.model).name if Path(args.model).exists() else args.model)
-        engine = Engine(runner, ready)
+        usual_timeout = CPU_STEP_TIMEOUT if ready.device == "cpu" else GPU_STEP_TIMEOUT
+        engine = Engine(runner, ready, usual_timeout if args.step_timeout is None else args.step_timeout)
         loading.service = Service(
             name,
             engine,
@@ -78,7 +92,7 @@ async def serve(args: argparse.Namespace) -> None:
             pictures=pictures,
         )
         site.model_path = str(path)
-        site.metrics.watch(loading.service, runner.process.pid)
+        site.metrics.watch(loading.service, lambda: supervisor.runner.process.pid)
         if projector:
             log.info("pictures are read by %s", projector.name)
         if renderer is None:
@@ -87,7 +101,13 @@ async def serve(args: argparse.Namespace) -> None:
         log.info(
             "ready in %.1f s: %s on %s, context %d, %d slots", seconds, name, ready.device, ready.context, ready.slots
         )
-        await engine.run()
+        running = asyncio.create_task(supervisor.run(engine))
+        afterwards.callback(running.cancel)
+        try:
+            await asyncio.shield(running)
+        except asyncio.CancelledError:
+            await drain(site, args.drain_timeout, hurry)
+            raise
 
 
 async def show_plan(args: argparse.Namespace) -> None:
@@ -99,9 +119,17 @@ async def show_plan(args: argparse.Namespace) -> None:
 
 
 async def serve_until_signal(args: argparse.Namespace) -> None:
-    serving = asyncio.create_task(serve(args))
-    for signum in (signal.SIGINT, signal.SIGTERM):  # a second signal must not cut the clean-up short
-        asyncio.get_running_loop().add_signal_handler(signum, lambda: serving.cancelling() or serving.cancel())
+    hurry = asyncio.Event()
+    serving = asyncio.create_task(serve(args, hurry))
+
+    def stop(signum: int) -> None:
+        if signum == signal.SIGINT or serving.cancelling():
+            hurry.set()
+        if not serving.cancelling():  # a second signal must not cut the clean-up short
+            serving.cancel()
+
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signum, stop, signum)
     try:
         await serving
     except asyncio.CancelledError:

@@ -100,11 +100,12 @@ class Session:
             outcomes, row = outputs.outcomes(), 0
             sampling = [each for each in self.scheduler.in_flight[0].launched if each.span.sample]
             for each, outcome in zip(sampling, outcomes, strict=True):
-                if each.sequence.generation.finish is None:
+                spoilt = each.sequence.spoilt or each.span.slot in outputs.spoilt
+                if each.sequence.generation.finish is None and not spoilt:
                     each.sequence.generation.tokens += [token.id for token in outcome.tokens]
                     each.sequence.generation.logits += logits[row : row + len(outcome.tokens)]
                 row += 1 + each.span.drafts
-            self.scheduler.complete(Result(outcomes, 1e-3))
+            self.scheduler.complete(Result(outcomes, 1e-3, spoilt=outputs.spoilt))
 
 
 def divergences(expected, actual):

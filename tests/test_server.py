@@ -145,9 +145,9 @@ async def test_the_load_tester_gets_every_token_with_more_clients_than_slots(ser
     assert (level.errors, level.prompt_tokens, level.output_tokens) == ([], 400, 100)
 
 
-@pytest.mark.parametrize("event", ["sigterm", "ctrl-c", "runner dies"])
+@pytest.mark.parametrize("event", ["sigterm", "ctrl-c"])
 async def test_the_end_of_the_server_ends_its_streams_and_children(model, session, event):
-    with started(model, "-t", "1", "-np", "1") as program:
+    with started(model, "-t", "1", "-np", "1", "--drain-timeout", "0.1" if event == "sigterm" else "600") as program:
         api = Api(program.url, session)
         assert (await api.get("/health"))[0] == 503
         program.log_until("ready")
@@ -157,17 +157,11 @@ async def test_the_end_of_the_server_ends_its_streams_and_children(model, sessio
             await response.content.readuntil(b"\n\n")
             if event == "sigterm":
                 program.terminate()
-            elif event == "ctrl-c":
-                os.killpg(program.pid, signal.SIGINT)  # as a terminal does
             else:
-                for child in children:
-                    child.kill()
+                os.killpg(program.pid, signal.SIGINT)  # as a terminal does
             last = events((await response.content.read()).decode())[-1]
         _, stderr = program.communicate(timeout=60)
-    if event == "runner dies":
-        assert (program.returncode, len(stderr.splitlines()), last["error"]["type"]) == (1, 1, "server_error")
-    else:
-        assert (program.returncode, stderr, last["error"]["message"]) == (0, "", "The server is shutting down.")
+    assert (program.returncode, stderr, last["error"]["message"]) == (0, "", "The server is shutting down.")
     assert children and not any(child.is_running() for child in children)
 
 

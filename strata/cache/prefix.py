@@ -91,6 +91,20 @@ class PrefixCache:
             if not self.held[page]:
                 del self.held[page]
 
+    def withdraw(self, pages: list[int]) -> None:
+        """Nobody may reuse these, though their first tokens were published."""
+        unfit = set(pages)
+        for node in [node for node in self.root.subtree() if node.page in unfit]:
+            self._discard(node)
+
+    def clear(self, pages: list[int]) -> None:
+        """Attention reads past a sequence's end, where a NaN would spoil the page's next user."""
+        self.copies += [Copy(Move.CLEAR_PAGE, 0, page) for page in pages]
+
+    def count_idle(self) -> int:
+        """Pages that only the cache holds."""
+        return sum(node.page is not None and node.page not in self.held for node in self.root.subtree())
+
     def save_state(self, slot: int) -> int | None:
         """Copies a slot's state, as the steps scheduled so far leave it, for a later `publish`."""
         if not self.checkpoint_pool.free:

@@ -1,5 +1,6 @@
 """The table of routes, and the one place where exceptions become replies."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -20,6 +21,8 @@ from strata.http.site import SITE, Site, index, page_file
 
 BACKLOG = 2048  # connections that arrive together; past it, a client waits a second to try again
 SHUTDOWN_SECONDS = 1.0  # for the last words to open requests
+STALL_SECONDS = 60.0
+SHUTTING_DOWN = "The server is shutting down."
 
 ROUTES = [
     web.get("/", index),
@@ -66,8 +69,29 @@ async def report_errors(request: web.Request, handler: Handler) -> web.StreamRes
 
 @web.middleware
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-    request.app[SITE].access.check(request)
-    return web.Response(status=204) if is_preflight(request) else await handler(request)
+    site = request.app[SITE]
+    site.access.check(request)
+    if site.draining and request.path != "/metrics":
+        raise ApiError(503, SHUTTING_DOWN)
+    site.open_requests += 1
+    try:
+        return web.Response(status=204) if is_preflight(request) else await handler(request)
+    finally:
+        site.open_requests -= 1
+
+
+async def drop_stalled(server: web.Server) -> None:
+    """A client that has stopped reading would keep its reply in memory for ever."""
+    before: dict[asyncio.Transport, int] = {}
+    while True:
+        await asyncio.sleep(STALL_SECONDS)
+        unsent = {
+            each.transport: each.transport.get_write_buffer_size() for each in server.connections if each.transport
+        }
+        for transport, size in unsent.items():
+            if size and size == before.get(transport):
+                transport.abort()
+        before = unsent
 
 
 @asynccontextmanager
@@ -80,6 +104,8 @@ async def listen(loading: Loading, host: str, port: int, site: Site | None = Non
     logging.getLogger("aiohttp.server").disabled = True  # it logs malformed requests, with their text and a traceback
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
     await runner.setup()
+    assert runner.server
+    janitor = asyncio.create_task(drop_stalled(runner.server))
     try:
         try:
             await web.TCPSite(runner, host, port, backlog=BACKLOG).start()
@@ -91,7 +117,8 @@ async def listen(loading: Loading, host: str, port: int, site: Site | None = Non
         bound_host, bound_port = runner.addresses[0][:2]
         yield f"http://[{bound_host}]:{bound_port}" if ":" in bound_host else f"http://{bound_host}:{bound_port}"
     finally:
-        service, loading.service, loading.excuse = loading.service, None, "The server is shutting down."
+        service, loading.service, loading.excuse = loading.service, None, SHUTTING_DOWN
         if service:
             service.fail_all(ApiError(503, loading.excuse))
+        janitor.cancel()
         await runner.cleanup()

@@ -1,9 +1,8 @@
 """The figures behind /metrics and /health. Those that llama-server has keep its names, for its dashboards."""
 
 import os
-import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prometheus_client import Metric, ProcessCollector
@@ -11,8 +10,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from strata.http.answer import Answer
 from strata.http.service import Service
-
-STUCK_SECONDS = 300  # for one step
 
 COUNTERS = {
     "prompt_tokens": "Prompt tokens computed.",
@@ -51,25 +48,19 @@ class Metrics:
 
     def __init__(self) -> None:
         self._finished: Counter[str] = Counter()
-        self._oldest_step: tuple[object, float] = None, 0.0
         self._service: Service | None = None
-        self._processes = {"strata": os.getpid()}
+        self._processes: dict[str, Callable[[], int]] = {"strata": os.getpid}
 
-    def watch(self, service: Service, runner_pid: int) -> None:
+    def watch(self, service: Service, runner_pid: Callable[[], int]) -> None:
         self._service, self._processes["strata_runner"] = service, runner_pid
         service.observers.append(lambda answer: self._finished.update(_work(answer)))
 
     def stuck(self) -> bool:
-        """Whether the step that the runner owes now is one that it already owed at a call long ago."""
-        step = next(iter(self._service.engine.scheduler.in_flight), None) if self._service else None
-        if step is None or step is not self._oldest_step[0]:
-            self._oldest_step = step, time.monotonic()
-            return False
-        return time.monotonic() - self._oldest_step[1] > STUCK_SECONDS
+        return self._service is not None and self._service.engine.stuck
 
     def collect(self) -> Iterator[Metric]:
         for namespace, pid in self._processes.items():
-            yield from ProcessCollector(namespace, lambda pid=pid: pid, registry=None).collect()  # type: ignore[misc]
+            yield from ProcessCollector(namespace, pid, registry=None).collect()
         if self._service is None:
             return
         engine, totals = self._service.engine, self._finished.copy()
@@ -77,17 +68,20 @@ class Metrics:
             totals.update(_work(answer))
         for name, meaning in COUNTERS.items():
             yield CounterMetricFamily(f"llamacpp:{name}", meaning, totals[name])
+        yield CounterMetricFamily("strata_runner_restarts", "Runner processes that were replaced.", engine.restarts)
 
         prefill = totals["timed_prompt_tokens"] / (totals["prompt_seconds"] or 1)
         decode = totals["timed_reply_tokens"] / (totals["tokens_predicted_seconds"] or 1)
-        pages = engine.ready.pages
+        pages, cache = engine.ready.pages, engine.scheduler.cache
         for name, meaning, value in (
             ("llamacpp:prompt_tokens_seconds", "A request's prompt tokens per second, since the start.", prefill),
             ("llamacpp:predicted_tokens_seconds", "A request's reply tokens per second, since the start.", decode),
             ("llamacpp:requests_processing", "Sequences that hold a slot.", engine.running),
             ("llamacpp:requests_deferred", "Sequences in the queue.", engine.waiting),
             ("strata_kv_pages", "Pages in the KV pool.", pages),
-            ("strata_kv_pages_used", "Pages that running sequences hold.", pages - engine.scheduler.cache.available),
+            ("strata_kv_pages_used", "Pages that running sequences hold.", pages - cache.available),
+            ("strata_kv_pages_cached", "Pages that only the cache holds.", cache.count_idle()),
+            ("strata_kv_pages_free", "Pages that hold nothing.", len(cache.pages.free)),
             ("strata_vram_bytes", "VRAM that the plan takes.", engine.ready.vram_bytes),
             ("strata_expert_hit_ratio", "Share of routes to experts that were on the GPU.", engine.expert_hit_rate),
         ):

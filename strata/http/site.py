@@ -28,6 +28,8 @@ class Site:
     show_slots: bool = True
     model_path: str = ""
     metrics: Metrics = field(default_factory=Metrics)
+    open_requests: int = 0
+    draining: bool = False  # open requests may finish, and new ones are refused
 
 
 SITE = web.AppKey("site", Site)

@@ -1,8 +1,12 @@
 """The runner process: Steps in, Results out, until the server closes the socket."""
 
+import ctypes
+import faulthandler
 import gc
+import logging
 import os
 import select
+import signal
 import socket
 import sys
 import time
@@ -23,6 +27,7 @@ from strata.runner.wire import HEADER, frame
 
 IDLE_SECONDS = 2.0
 POLL_SECONDS = 5e-5, 1e-3  # a tenth of a step, within these bounds
+PR_SET_PDEATHSIG = 1
 M = TypeVar("M")
 
 
@@ -48,7 +53,7 @@ def serve(link: socket.socket, runner: Runner) -> None:
         if launched and launched[0][0].arrived():
             outputs, began = launched.popleft()
             began, last_finish = max(began, last_finish), time.perf_counter()
-            link.sendall(frame(Result(outputs.outcomes(), last_finish - began, runner.expert_hit_rate)))
+            link.sendall(frame(Result(outputs.outcomes(), last_finish - began, runner.expert_hit_rate, outputs.spoilt)))
             poll = min(max((last_finish - began) / 10, POLL_SECONDS[0]), POLL_SECONDS[1])
         elif select.select([link], [], [], poll if launched else IDLE_SECONDS)[0]:
             step, began = receive(link, Step), time.perf_counter()
@@ -75,10 +80,27 @@ def run(link: socket.socket) -> None:
         link.sendall(frame(Failed("the GPU is out of memory: if other programs use it too, set --vram")))
     except MemoryError:
         link.sendall(frame(Failed("there is not enough RAM: use a smaller file, or lower -c, -np or --cache-ram")))
+    except ConnectionError:
+        raise
+    except Exception as error:  # a CUDA error, most likely, after which nothing in this process can be trusted
+        logging.getLogger("strata").exception("the runner process failed")
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        link.sendall(frame(Failed(f"the runner process failed with {cause}")))
+        os._exit(1)
+
+
+def die_with(server: int) -> None:
+    """Even while loading or hung, when nobody reads the socket."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != server:
+        sys.exit()
 
 
 if __name__ == "__main__":
+    die_with(int(sys.argv[2]))
     log_to_stdout()
+    faulthandler.enable(sys.stdout)
+    faulthandler.register(signal.SIGUSR1, sys.stdout)
     try:
         run(socket.socket(fileno=int(sys.argv[1])))
     except ConnectionError:

@@ -25,8 +25,8 @@ class Shape(NamedTuple):
     @classmethod
     def exact(cls, spans: list[Span]) -> "Shape":
         counts, drafts = [span.count for span in spans], sum(span.drafts for span in spans)
-        short, outputs = list(takewhile(lambda count: count <= WINDOW, counts)), sum(span.sample for span in spans)
-        return cls(sum(counts), len(spans), outputs + drafts, len(short), sum(short), max(counts), drafts > 0)
+        short = list(takewhile(lambda count: count <= WINDOW, counts))
+        return cls(sum(counts), len(spans), len(spans) + drafts, len(short), sum(short), max(counts), drafts > 0)
 
     @classmethod
     def padded(cls, rows: int, slots: int, windows: bool = False) -> "Shape":
@@ -35,8 +35,8 @@ class Shape(NamedTuple):
         return cls(rows, spans, rows if windows else spans, spans, rows, rows, windows)
 
     def sections(self) -> list[slice]:
-        """Of tokens, positions, slots, ranks, spans, outputs and offsets in one buffer, each aligned to 16 bytes."""
-        sizes = [self.rows, self.rows, self.rows, self.rows, 2 * self.spans, self.outputs, 3 * self.rows]
+        """Of tokens, positions, slots, ranks, spans, outputs, draws and offsets in one buffer, aligned to 16 bytes."""
+        sizes = [self.rows, self.rows, self.rows, self.rows, 2 * self.spans, self.outputs, self.outputs, 3 * self.rows]
         starts = accumulate((size + -size % 4 for size in sizes), initial=0)
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
@@ -58,8 +58,11 @@ def send(target: Tensor, values: np.ndarray | list[int] | list[float]) -> None:
 
 
 def lay_out(spans: list[Span], shape: Shape, rank: int = 0) -> np.ndarray:
-    """`rank` is for the rows outside windows."""
-    tokens, positions, slots, ranks, bounds, outputs = [], [], [], [], [], []  # type: ignore[var-annotated]
+    """`rank` is for the rows outside windows.
+
+    The outputs are the draws, then the last row of each span that draws nothing: a NaN in its state would show there.
+    """
+    tokens, positions, slots, ranks, bounds, draws, probes = [], [], [], [], [], [], []  # type: ignore[var-annotated]
     for span in spans:
         bounds += (len(tokens), span.count)
         tokens += span.tokens or [-1] * span.count
@@ -67,10 +70,14 @@ def lay_out(spans: list[Span], shape: Shape, rank: int = 0) -> np.ndarray:
         slots += [span.slot] * span.count
         ranks += range(1, span.count + 1) if span.drafts else [rank] * span.count
         if span.sample:
-            outputs += range(len(tokens) - 1 - span.drafts, len(tokens))
+            draws += range(len(tokens) - 1 - span.drafts, len(tokens))
+        else:
+            probes.append(len(tokens) - 1)
     sections, values = shape.sections(), np.zeros(shape.size, np.int32)
-    values[sections[2]] = values[sections[5]] = -1
-    for section, numbers in zip(sections, (tokens, positions, slots, ranks, bounds, outputs), strict=False):
+    values[sections[2]] = values[sections[5]] = values[sections[6]] = -1
+    for section, numbers in zip(
+        sections, (tokens, positions, slots, ranks, bounds, draws + probes, draws), strict=False
+    ):
         values[section.start : section.start + len(numbers)] = numbers
     return values
 
@@ -108,10 +115,14 @@ class Inputs:
 
     def batch(self, shape: Shape, buffer: Tensor | None = None) -> Batch:
         buffer = self.buffer if buffer is None else buffer
-        *rows, spans, outputs, offsets = (buffer[section] for section in shape.sections())
+        *rows, spans, outputs, _, offsets = (buffer[section] for section in shape.sections())
         hints = shape.short_spans, shape.short_rows, shape.longest, shape.windows
         grid = offsets.view(-1, 3) if self.grid_positions else None
         return Batch(*rows, spans.view(-1, 2), outputs, self.page_table, *hints, grid)  # type: ignore[call-arg, arg-type]
+
+    def draws(self, shape: Shape) -> Tensor:
+        """The batch's outputs, with padding for those that are not to be sampled."""
+        return self.buffer[shape.sections()[6]]
 
     def lay_out(self, spans: list[Span], shape: Shape, rank: int = 0) -> np.ndarray:
         """With offsets. A span without tokens lies past the prompt, though only the device knows where."""

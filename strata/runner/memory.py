@@ -49,7 +49,9 @@ class StateMemory:
         for pool in (spare, checkpoints):
             if on_gpu and pool.numel():
                 pin(pool.zero_().numpy(), pool)
-        self.routes = {
+        self.routes: dict[Move, tuple[Tensor | None, Tensor]] = {
+            Move.CLEAR_STATE: (None, self.slots),
+            Move.CLEAR_PAGE: (None, pages),
             Move.COPY_PAGE: (pages, pages),
             Move.SPILL_PAGE: (pages, spare),
             Move.FETCH_PAGE: (spare, pages),
@@ -66,8 +68,8 @@ class StateMemory:
         return memory
 
     def apply(self, copy: Copy) -> None:
-        if copy.move is Move.CLEAR_STATE:
-            self.slots[copy.target].zero_()
+        source, target = self.routes[copy.move]
+        if source is None:
+            target[copy.target].zero_()
         else:
-            source, target = self.routes[copy.move]
             target[copy.target].copy_(source[copy.source], non_blocking=True)

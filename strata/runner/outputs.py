@@ -1,11 +1,15 @@
 """A launched step's results, on their way to the host."""
 
+import math
 from collections.abc import Callable
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from strata.messages import MAX_DRAFTS, MAX_TOP_LOGPROBS, Outcome, Span, Token
+
+NOT_A_NUMBER = -2  # drawn from logits that hold a NaN
 
 
 def fetch(tensor: Tensor) -> Tensor:
@@ -20,6 +24,9 @@ class Outputs:
         if any(count is not None for _, count in self.spans):
             tensors += log_probabilities(logits, drawn)
         self.tensors = [fetch(tensor) for tensor in tensors]
+        self.probed, first = [span.slot for span in spans if not span.sample], sum(1 + s.drafts for s, _ in self.spans)
+        self.sums = fetch(logits[first : first + len(self.probed)].sum(1)) if self.probed else None
+        self.spoilt: list[int] = []  # as in Result, once `outcomes` has been called
 
     def close(self, proposals: Tensor, looked_up: bool, on_arrival: Callable[[list[Outcome]], None]) -> "Outputs":
         """Once the drafts are queued too."""
@@ -47,9 +54,13 @@ class Outputs:
         for span, count in self.spans:
             rows = range(end, end := end + 1 + span.drafts)
             outcomes.append(outcome := Outcome([token(row, count) for row in rows if drawn[row] >= 0]))
+            if NOT_A_NUMBER in drawn[rows.start : end]:
+                self.spoilt.append(span.slot)
             if self.proposals is not None:
                 *drafts, outcome.match = self.proposals[span.slot].tolist()
                 outcome.drafts = drafts[: MAX_DRAFTS * (outcome.match > 0) if self.looked_up else span.ahead]
+        if self.sums is not None:
+            self.spoilt += compress(self.probed, map(math.isnan, self.sums.tolist()))
         self.on_arrival(outcomes)
         return outcomes
 

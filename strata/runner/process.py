@@ -13,7 +13,7 @@ from strata.errors import RunnerError
 from strata.messages import Failed, Ready, Result, RunnerOptions, Step
 from strata.runner.wire import HEADER, frame
 
-CLOSING_SECONDS = 5
+CLOSING_SECONDS, STACK_SECONDS = 5, 0.2
 # Otherwise torch's buffers fragment, and take far more VRAM than the plan gives them.
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 DECODER = msgpack.Decoder(Ready | Result | Failed)
@@ -32,7 +32,7 @@ class RunnerProcess:
         with theirs:
             # -P: a checkout in the working directory must not shadow the installed package.
             # A session of its own: Ctrl-C goes to the server, which then ends the runner.
-            command = sys.executable, "-P", "-m", "strata.runner", str(theirs.fileno())
+            command = sys.executable, "-P", "-m", "strata.runner", str(theirs.fileno()), str(os.getpid())
             process = await asyncio.create_subprocess_exec(
                 *command, pass_fds=[theirs.fileno()], start_new_session=True, env=ALLOCATOR | dict(os.environ)
             )
@@ -55,11 +55,14 @@ class RunnerProcess:
         assert isinstance(message, Result)
         return message
 
-    async def close(self) -> None:
-        self._writer.close()
+    async def close(self, seconds: float = CLOSING_SECONDS) -> None:
+        self._writer.transport.abort()
         with suppress(TimeoutError):  # one that has served saves its expert profile first
-            await asyncio.wait_for(self.process.wait(), CLOSING_SECONDS if self._started else 0)
+            await asyncio.wait_for(self.process.wait(), seconds if self._started else 0)
         with suppress(ProcessLookupError):
+            if self._started:
+                self.process.send_signal(signal.SIGUSR1)  # it logs where it is stuck
+                await asyncio.sleep(STACK_SECONDS)
             self.process.kill()
         await self.process.wait()
 

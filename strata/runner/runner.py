@@ -185,7 +185,7 @@ class Runner:
         batch, kernels = dataclasses.replace(self.inputs.batch(shape), pictures=pictures), self.kernels
         kernels.feed(batch, self.sequences)
         logits, hidden = self.model(batch)
-        drawn = kernels.sample(logits, batch, self.sequences)
+        drawn = kernels.sample(logits, dataclasses.replace(batch, outputs=self.inputs.draws(shape)), self.sequences)
         if batch.windows:
             self.model.commit(batch, self.sequences)
         if self.mtp:

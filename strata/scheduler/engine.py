@@ -9,10 +9,12 @@ from strata.messages import Ready, Result, Step
 from strata.scheduler.request import Generation, Request
 from strata.scheduler.scheduler import Scheduler
 from strata.scheduler.sequence import Sequence
+from strata.scheduler.watchdog import Watchdog
 
 STEPS_IN_FLIGHT = 2  # so that the device never waits for Python
 MASK_SECONDS = 0.001  # that a step waits for masks, while the one before it keeps the device busy
 MASK_THREADS = 4
+TICK_SECONDS = 0.25
 
 
 class Link(Protocol):
@@ -22,9 +24,10 @@ class Link(Protocol):
 
 
 class Engine:
-    def __init__(self, link: Link, ready: Ready) -> None:
+    def __init__(self, link: Link, ready: Ready, step_timeout: float = 0) -> None:
         self.link, self.ready, self.scheduler = link, ready, Scheduler(ready)
-        self.error: RunnerError | None = None
+        self.error: RunnerError | None = None  # while there is no runner
+        self.watchdog, self.restarts = Watchdog(step_timeout), 0
         self.expert_hit_rate: float | None = None
         self.mask_threads = ThreadPoolExecutor(MASK_THREADS)  # its own, or masks would queue behind tokenising
         self.masking: set[asyncio.Task] = set()
@@ -37,31 +40,51 @@ class Engine:
     def running(self) -> int:
         return len(self.scheduler.running)
 
+    @property
+    def stuck(self) -> bool:
+        return self.error is not None or self.watchdog.late
+
     def submit(self, request: Request) -> Generation:
         generation = Generation(request)
-        if self.error:
-            generation.end("cancelled", self.error)
-        else:
-            self.scheduler.add(generation)
-            self._start_masks()
-            asyncio.get_running_loop().call_soon(self._send_steps)  # lets a request's other choices join the step
+        self.scheduler.add(generation)
+        self._start_masks()
+        asyncio.get_running_loop().call_soon(self._send_steps)  # lets a request's other choices join the step
         return generation
 
     async def run(self) -> None:
-        """Until the runner is gone."""
+        """Until the runner is gone. Requests then wait for `resume`."""
+        tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._watch())]
         try:
-            while True:
-                result = await self.link.result()
-                self.expert_hit_rate = result.expert_hit_rate
-                self.scheduler.complete(result)
-                if tasks := self._start_masks():
-                    await asyncio.wait(tasks, timeout=MASK_SECONDS)
-                self._send_steps()
+            await asyncio.gather(*tasks)
         except RunnerError as error:
-            self.error = error
-            for sequence in (*self.scheduler.running, *self.scheduler.waiting):
-                sequence.generation.end("cancelled", error)
+            self.error, self.scheduler = error, self.scheduler.successor(self.ready)
             raise
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def resume(self, link: Link, ready: Ready) -> None:
+        """With a new runner, which may have found less memory."""
+        self.link, self.ready, self.error = link, ready, None
+        self.restarts, self.watchdog = self.restarts + 1, Watchdog(self.watchdog.timeout)
+        self.scheduler = self.scheduler.successor(ready)
+        self._send_steps()
+
+    async def _follow(self) -> None:
+        while True:
+            result = await self.link.result()
+            self.expert_hit_rate = result.expert_hit_rate
+            self.watchdog.answered(self.scheduler.in_flight[0].step, result.seconds)
+            self.scheduler.complete(result)
+            if tasks := self._start_masks():
+                await asyncio.wait(tasks, timeout=MASK_SECONDS)
+            self._send_steps()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            if self.scheduler.in_flight:
+                self.watchdog.tick(self.scheduler.in_flight[0].step, TICK_SECONDS)
 
     def _start_masks(self) -> list[asyncio.Task]:
         tasks = [asyncio.create_task(self._mask(*each)) for each in self.scheduler.unmasked]

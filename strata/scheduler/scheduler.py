@@ -8,6 +8,7 @@ from itertools import islice
 
 from strata.cache.prefix import Hit, PrefixCache
 from strata.cache.tree import common_length
+from strata.errors import StrataError
 from strata.messages import Admission, Outcome, Ready, Result, Span, Step, Token
 from strata.scheduler.budget import Budget
 from strata.scheduler.depth import Depth, Rate
@@ -18,6 +19,7 @@ from strata.scheduler.sequence import END_MARGIN, NEARBY, Sequence
 log = logging.getLogger(__name__)
 
 WORTH_WAITING = 128  # tokens in common with a prompt that is being read
+TRIES = 2  # the first fault that a request meets may be the doing of another
 NEW_TRIALS = 8  # what the acceptance of other sequences is worth to a new one
 
 
@@ -28,6 +30,11 @@ class Launched:
     prefill: bool
     rate: Rate  # that its depth was chosen by
     checkpoint: int | None = None
+
+    def take_back(self) -> None:
+        """The constraint has been told of all tokens, so the mask for the next still holds."""
+        if self.span.masks:
+            self.sequence.masks = self.span.masks[:1]
 
 
 @dataclass(slots=True)
@@ -53,6 +60,20 @@ class Scheduler:
         self.waiting.append(sequence := Sequence(generation))
         if sequence.masks is None:
             self.unmasked.append((sequence, []))
+
+    def successor(self, ready: Ready) -> "Scheduler":
+        """For another runner, with an empty cache. Sequences go on there as if they had been preempted."""
+        for each in (each for flight in self.in_flight for each in flight.launched):
+            each.take_back()
+        for sequence in self.running:
+            sequence.preempted, sequence.spans_in_flight, sequence.crashes = True, 0, sequence.crashes + 1
+            if sequence.crashes == TRIES:
+                sequence.generation.end("cancelled", StrataError("The model failed twice during this request."))
+        successor = Scheduler(ready)
+        successor.waiting, successor.unmasked = deque((*self.running, *self.waiting)), self.unmasked
+        for sequence in successor.waiting:
+            sequence.leader = None
+        return successor
 
     def schedule(self) -> Step | None:
         self._retire()
@@ -91,7 +112,9 @@ class Scheduler:
             sequence, span = each.sequence, each.span
             outcome = next(outcomes) if span.sample else None
             sequence.spans_in_flight -= 1
-            if outcome and not outcome.tokens:
+            if sequence.spoilt or span.slot in result.spoilt:
+                self._spoil(each)
+            if sequence.spoilt or (outcome and not outcome.tokens):
                 continue
             rejected = 1 + span.drafts - len(outcome.tokens) if outcome else 0
             sequence.computed += span.count - rejected
@@ -106,6 +129,20 @@ class Scheduler:
                 sequence.generation.end("length")
             if outcome and sequence.masks is None and sequence.generation.finish is None:
                 self.unmasked.append((sequence, [token.id for token in outcome.tokens]))
+
+    def _spoil(self, each: Launched) -> None:
+        """Nothing of the span is kept."""
+        sequence = each.sequence
+        each.take_back()
+        if each.checkpoint is not None:
+            self.cache.checkpoint_pool.drop(each.checkpoint)
+        if not sequence.spoilt:
+            log.warning("NaN logits between tokens %d and %d", sequence.computed, sequence.scheduled)
+            sequence.spoilt = sequence.preempted = True
+            self.cache.withdraw(sequence.pages[sequence.computed // self.cache.page_tokens :])
+            sequence.spoilings += 1
+            if sequence.spoilings == TRIES:
+                sequence.generation.end("cancelled", StrataError("The model's logits for this request are NaN."))
 
     def _time(self, flight: Flight, seconds: float) -> None:
         launched = flight.launched
@@ -196,9 +233,12 @@ class Scheduler:
     def _retire(self) -> None:
         """Nothing is freed while a step that uses it is in flight."""
         for sequence in [each for each in self.running if each.leaving and not each.spans_in_flight]:
-            unsaved = self.cache.recurrent and sequence.computed == sequence.reusable > sequence.saved_at + NEARBY
-            saved = self.cache.save_state(sequence.slot) if unsaved else None
-            self.cache.publish(sequence.tokens, sequence.reusable, sequence.pages, saved)
+            if sequence.spoilt:
+                self.cache.clear(sequence.pages[sequence.computed // self.cache.page_tokens :])
+            else:
+                unsaved = self.cache.recurrent and sequence.computed == sequence.reusable > sequence.saved_at + NEARBY
+                saved = self.cache.save_state(sequence.slot) if unsaved else None
+                self.cache.publish(sequence.tokens, sequence.reusable, sequence.pages, saved)
             self.cache.release(sequence.pages)
             self.running.remove(sequence)
             self.free_slots.append(sequence.slot)
@@ -210,6 +250,8 @@ class Scheduler:
     def _admit(self) -> None:
         """In order of arrival, except that those waiting for a prefix hold nobody up."""
         for sequence in list(islice(self.waiting, 2 * (len(self.free_slots) + len(self.running)))):
+            if sequence.limit > self.ready.context:  # it was checked against an earlier runner
+                sequence.generation.end("cancelled", StrataError("The model was restarted with less memory."))
             if sequence.generation.finish is not None:
                 self.waiting.remove(sequence)
             elif not self.free_slots or sequence is self.blocked:
@@ -265,7 +307,7 @@ class Scheduler:
                 )
         sequence.slot, sequence.pages, sequence.pages_sent = self.free_slots.pop(), pages, 0
         sequence.scheduled = sequence.computed = sequence.saved_at = hit.length
-        sequence.preempted, sequence.held, sequence.drafts = False, 0, []
+        sequence.preempted, sequence.spoilt, sequence.held, sequence.drafts = False, False, 0, []
         sequence.rate = Rate(self.depth.overall.value, NEW_TRIALS) if self.ready.mtp else self.depth.by_match[0]
         if self.cache.recurrent:
             sequence.plan_cuts(hit.matched)

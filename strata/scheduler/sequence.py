@@ -32,6 +32,8 @@ class Sequence:
         self.cuts: list[int] = []  # where to save checkpoints, the next one last
         self.saved_at = 0
         self.preempted = False
+        self.spoilt = False  # its state, and its pages from `computed` on, may hold anything
+        self.spoilings = self.crashes = 0  # NaN logits that it got, and lost runners that were working on it
         self.leader: tuple[Sequence, int] | None = None  # is computing that many tokens that this one waits to reuse
         self.held = 0  # the most drafts that the device has, once the spans in flight have run
         self.drafts: list[int] = []  # that it had after the last span that came back

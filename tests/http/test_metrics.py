@@ -1,7 +1,5 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from strata.http import metrics
-from strata.scheduler.request import Generation, Request
 from tests.http.scripted import END, until
 from tests.http.sites import site_api
 
@@ -52,16 +50,7 @@ async def test_the_hit_rate_is_absent_until_there_is_one():
         assert (await scrape(api))["strata_expert_hit_ratio"] == 0
 
 
-async def test_health_fails_while_one_step_stays_unanswered(monkeypatch):
-    monkeypatch.setattr(metrics, "STUCK_SECONDS", 0)
+async def test_health_fails_while_the_engine_is_stuck():
     async with site_api() as api:
-
-        async def statuses():
-            return [(await api.get("/health"))[0] for _ in range(2)]
-
-        assert await statuses() == [200, 200]
-        api.engine.scheduler.add(Generation(Request([5], 1)))
-        api.engine.scheduler.schedule()
-        assert await statuses() == [200, 503]
-        api.engine.scheduler.in_flight.clear()
-        assert await statuses() == [200, 200]
+        for api.engine.stuck, status in (False, 200), (True, 503), (False, 200):
+            assert (await api.get("/health"))[0] == status

@@ -3,12 +3,14 @@
 import random
 import zlib
 from collections import Counter, deque
+from itertools import pairwise
 
 from strata.messages import MAX_MATCH, Move, Outcome, Picture, Ready, Result, Token
 from strata.scheduler.request import Generation
 from strata.scheduler.scheduler import Scheduler
 
 VOCAB = 7
+NAN = "NaN"
 
 
 def next_token(history, seed, mask=b"\xff"):
@@ -66,6 +68,7 @@ class Device:
         self.states, self.checkpoints = [None] * ready.slots, [None] * ready.checkpoints
         self.slots, self.random, self.accuracy, self.cost = {}, random.Random(0), 0.7, lambda step: 1e-3
         self.encoded, self.work, self.stages_done = {}, None, 0
+        self.glitch, self.poison = 0, None  # the chance that a span turns out NaN, and two tokens that always do
 
     def run(self, step):
         for admission in step.admissions:
@@ -77,6 +80,7 @@ class Device:
             Move.SAVE_STATE: (self.states, self.checkpoints),
             Move.RESTORE_STATE: (self.checkpoints, self.states),
             Move.CLEAR_STATE: ([[]], self.states),
+            Move.CLEAR_PAGE: ([[None] * self.ready.page_tokens], self.pages),
         }
         for copy in step.copies:
             source, target = routes[copy.move]
@@ -89,7 +93,21 @@ class Device:
             self.ready.window_rows, self.ready.slots
         )
         outcomes = [(span, self.span(span)) for span in step.spans]
-        return Result([outcome for span, outcome in outcomes if span.sample], self.cost(step))
+        spoilt = [span.slot for span, outcome in outcomes if outcome == NAN]
+        outcomes = [Outcome([]) if outcome == NAN else outcome for span, outcome in outcomes if span.sample]
+        return Result(outcomes, self.cost(step), spoilt=spoilt)
+
+    def spoils(self, span, start, tokens):
+        """As in attention, a NaN anywhere in a page that is read will do."""
+        size, pages = self.ready.page_tokens, self.slots[span.slot]["pages"]
+        read = [self.pages[page] for page in pages[: -(-(start + len(tokens)) // size)]]
+        poisoned = self.poison in pairwise(span.tokens)
+        if poisoned or self.random.random() < self.glitch or any(NAN in page for page in read):
+            for position in range(start, start + len(tokens)):
+                read[position // size][position % size] = NAN
+            self.states[span.slot] = [NAN]
+            self.slots[span.slot]["ended"] = span.sample
+            return True
 
     def encode(self, encoding):
         for key in encoding.forget:
@@ -111,10 +129,12 @@ class Device:
             for position in range(max(start, placed.start), min(start + len(tokens), placed.end)):
                 tokens[position - start] = self.encoded[placed.key][position - placed.start]
         if not tokens:
-            if slot["last"] in admission.stop_tokens:
+            if slot["last"] in admission.stop_tokens or slot.get("ended"):
                 return Outcome([])
             assert span.drafts <= slot["held"] and slot["length"] <= start
             start, tokens = slot["length"], [slot["last"], *slot["drafts"][: span.drafts]]
+        if self.spoils(span, start, tokens):
+            return NAN
         history, digest = [], 0
         for position in range(start + len(tokens)):
             page = self.pages[slot["pages"][position // size]]
@@ -157,6 +177,11 @@ class Simulation:
         generation = Generation(request)
         self.scheduler.add(generation)
         return generation
+
+    def crash(self):
+        old, self.device, self.scheduler = self.device, Device(self.ready), self.scheduler.successor(self.ready)
+        self.device.glitch, self.device.cost = old.glitch, old.cost
+        self.sent.clear()
 
     def tick(self):
         """Sends up to two steps, and completes the older. False when idle."""

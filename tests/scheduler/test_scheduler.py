@@ -29,7 +29,7 @@ def add_pictures(rng, prompt, pictures, known):
 
 
 @pytest.mark.parametrize("seed", range(120))
-def test_random_arrivals_cancels_and_evictions(seed, monkeypatch):
+def test_random_arrivals_cancels_evictions_and_faults(seed, monkeypatch):
     monkeypatch.setattr(scheduler, "WORTH_WAITING", 12)
     rng = random.Random(seed)
     slots, drafts = rng.choice([1, 3, 6]), rng.choice([0, 2, 7])
@@ -49,6 +49,8 @@ def test_random_arrivals_cancels_and_evictions(seed, monkeypatch):
         picture_stages=rng.choice([1, 5]),
     )
     simulation.device.cost = lambda step: rng.choice([1e-3, 0.2])
+    faulty = seed % 3 == 0
+    simulation.device.glitch = 0.01 * faulty
     generations, room = [], min(120, simulation.ready.context)
     for _ in range(250):
         while rng.random() < 0.15:
@@ -65,8 +67,11 @@ def test_random_arrivals_cancels_and_evictions(seed, monkeypatch):
             generations.append(simulation.submit(request))
         if generations and rng.random() < 0.08:
             rng.choice(generations[-6:]).cancel()
+        if faulty and rng.random() < 0.01:
+            simulation.crash()
         simulation.tick()
     simulation.run()
+    assert faulty or not any(generation._error for generation in generations)
     for generation in generations:
         expected = expected_reply(generation.request)
         if generation.finish == "cancelled":

@@ -1,0 +1,120 @@
+"""The real program meets faults, and is stopped."""
+
+import asyncio
+import shutil
+import socket
+
+import aiohttp
+import psutil
+import pytest
+
+from strata.errors import RunnerError
+from strata.http import app
+from strata.messages import RunnerOptions, Span, Step
+from strata.runner.process import RunnerProcess
+from tests.http.scripted import Api, events, scripted_api, until
+from tests.http.test_metrics import scrape
+from tests.test_server import LONG, PROMPT, started
+
+FLAGS = "-t", "1", "--mtp", "0", "-cram", "16"
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny("qwen35")[1]
+
+
+@pytest.fixture
+async def session():
+    async with aiohttp.ClientSession() as session:
+        yield session
+
+
+def runner_of(program):
+    (child,) = psutil.Process(program.pid).children()
+    return child
+
+
+async def health_becomes(api, status):
+    async with asyncio.timeout(120):
+        while (await api.get("/health"))[0] != status:
+            await asyncio.sleep(0.02)
+
+
+async def read_on(response):
+    return events((await response.content.read()).decode())
+
+
+async def test_streams_outlive_a_killed_runner_a_hung_one_and_sigterm(model, session):
+    # The bias leaves no near tie for a recomputed state to tip.
+    body = {**LONG, "n": 2, "temperature": 0, "logit_bias": {"40": 100}, "stream": True}
+    with started(model, *FLAGS, "-np", "1", "--step-timeout", "4") as program:
+        program.log_until("ready")
+        api = Api(program.url, session)
+        for fault, cause in ("kill", "was killed by SIGKILL"), ("suspend", "not finished a step in 4 s"):
+            async with api.open("/v1/completions", **body) as response:
+                first = events((await response.content.readuntil(b"\n\n")).decode())
+                getattr(lost := runner_of(program), fault)()
+                await health_becomes(api, 503)
+                queued = asyncio.create_task(api.complete(max_tokens=2, ignore_eos=True))
+                *chunks, done = first + await read_on(response)
+            assert (done, (await queued)["usage"]["completion_tokens"]) == ("[DONE]", 2)
+            texts = "".join(chunk["choices"][0]["text"] for chunk in chunks)
+            assert texts == (await api.post("/detokenize", tokens=[40]))["content"] * 2 * 900
+            assert program.log_until(cause) and not lost.is_running() and (await api.get("/health"))[0] == 200
+        assert (await scrape(api))["strata_runner_restarts_total"] == 2
+
+        async with api.open("/v1/completions", **body) as response:
+            (runner := runner_of(program)).suspend()  # so that the request is still open
+            program.terminate()
+            await health_becomes(api, 503)
+            assert "shutting down" in (await api.complete(503))["error"]["message"]
+            runner.resume()
+            assert (await read_on(response))[-1] == "[DONE]"
+        assert (program.communicate(timeout=60)[1], program.returncode) == ("", 0)
+
+
+async def test_a_runner_that_cannot_start_again_ends_the_server(model, session, tmp_path):
+    with started(copy := shutil.copy(model, tmp_path / "gone.gguf"), *FLAGS) as program:
+        program.log_until("ready")
+        async with Api(program.url, session).open("/v1/completions", **LONG, stream=True) as response:
+            copy.unlink()
+            runner_of(program).kill()
+            assert "error" in (await read_on(response))[-1]
+        [line] = program.communicate(timeout=60)[1].splitlines()
+    assert program.returncode == 1 and "gone.gguf" in line
+
+
+async def test_a_hung_runner_dies_with_a_killed_server(model):
+    with started(model, *FLAGS) as program:
+        program.log_until("ready")
+        runner_of(program).suspend()
+        program.kill()
+        program.communicate(timeout=60)  # its pipes stay open as long as the runner lives
+
+
+async def test_an_exception_in_a_step_is_passed_on_with_its_cause(model):
+    runner = await RunnerProcess.spawn(RunnerOptions(str(model), "cpu", slots=1, threads=1, cache_ram=1))
+    await runner.ready()
+    runner.send(Step([], [], [Span(9, 0, 1, PROMPT[:1], True, [0])]))
+    with pytest.raises(RunnerError, match="failed with IndexError"):
+        await runner.result()
+    await runner.close()
+    assert runner.process.returncode == 1
+
+
+async def test_a_client_that_stops_reading_is_dropped_and_holds_nobody_up(monkeypatch):
+    monkeypatch.setattr(app, "STALL_SECONDS", 0.2)
+    async with scripted_api() as api:
+        api.engine.writes([97] * 4000)  # and then nothing more
+        body = b'{"prompt": "hi", "stream": true, "n": 16, "logprobs": 3, "max_tokens": 5000}'
+        with socket.socket() as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            client.connect(("127.0.0.1", int(api.url.rpartition(":")[2])))
+            client.sendall(
+                b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+            )
+            await until(lambda: api.engine.generations)
+            stalled = api.engine.generations[0]
+            assert (await api.complete(max_tokens=1))["choices"][0]["text"] == "a"
+            await until(lambda: stalled.finish == "cancelled")
