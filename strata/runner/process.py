@@ -30,13 +30,13 @@ class RunnerProcess:
     async def spawn(cls, options: RunnerOptions) -> "RunnerProcess":
         ours, theirs = socket.socketpair()
         with theirs:
+            reader, writer = await asyncio.open_connection(sock=ours)  # first, or a cancel here would orphan the child
             # -P: a checkout in the working directory must not shadow the installed package.
             # A session of its own: Ctrl-C goes to the server, which then ends the runner.
             command = sys.executable, "-P", "-m", "strata.runner", str(theirs.fileno()), str(os.getpid())
             process = await asyncio.create_subprocess_exec(
                 *command, pass_fds=[theirs.fileno()], start_new_session=True, env=ALLOCATOR | dict(os.environ)
             )
-        reader, writer = await asyncio.open_connection(sock=ours)
         writer.write(frame(options))
         return cls(process, reader, writer)
 
