@@ -1,5 +1,6 @@
 """What the scheduler and the runner say to each other. Plain data: neither side imports the other."""
 
+import re
 from enum import IntEnum
 
 from msgspec import Struct
@@ -7,6 +8,7 @@ from msgspec import Struct
 MAX_TOP_LOGPROBS = 20
 MAX_DRAFTS = 7
 MAX_MATCH = 8  # tokens; prompt lookup takes any longer match as this long
+STORED_NAME = re.compile(r"[0-9a-f]{32}(\.page|-(?P<position>[1-9][0-9]{0,9})\.state)")  # in the cache on disk
 
 
 class RunnerOptions(Struct, frozen=True):
@@ -16,6 +18,8 @@ class RunnerOptions(Struct, frozen=True):
     slots: int = 8  # sequences that run at once
     threads: int | None = None  # None is one for each physical core
     cache_ram: int = 4096  # MiB for checkpoints, and for pages evicted from a GPU
+    slot_save_path: str | None = None  # a folder for the cache on disk
+    cache_disk: int = 16384  # MiB
     vram: float | None = None  # GiB for the whole process; None is what is free
     mtp: int | None = None  # drafts for each step; None chooses as it goes
     draft_model: str | None = None  # path of a GGUF file with the MTP block
@@ -31,6 +35,17 @@ class RunnerOptions(Struct, frozen=True):
     deterministic: bool = False
     expert_profile: str | None = None  # this and the next: a path, "none", or None for the model's own in the cache
     expert_profile_save: str | None = None
+
+
+class Disk(Struct, frozen=True):
+    """The cache on disk, as the runner found it. Sizes are in bytes."""
+
+    folder: str
+    identity: str  # of all that decides what a file holds, but for its tokens
+    limit: int
+    page_bytes: int  # of a file with a page
+    state_bytes: int  # of one with a page and a checkpoint
+    files: list[tuple[str, int]] = []  # names and sizes, of any model's, least recently used first
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -57,6 +72,7 @@ class Ready(Struct, frozen=True, tag=True):
     pictures: bool = False  # an encoder for them is loaded
     picture_tokens: int = 0  # of encoded pictures that the runner can hold
     picture_stages: int = 0  # equal parts of the work on a picture
+    disk: Disk | None = None
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -149,6 +165,33 @@ class Copy(Struct, array_like=True):
     target: int
 
 
+class Place(IntEnum):
+    PAGE = 0
+    SPARE_PAGE = 1
+    SLOT = 2
+    CHECKPOINT = 3
+
+
+class File(Struct, array_like=True):
+    name: str
+    parts: list[tuple[Place, int]]
+
+
+class Transfer(Struct, array_like=True):
+    """Runs beside the steps, from its Step's copies until it is answered. No step may write its parts meanwhile."""
+
+    number: int
+    load: bool  # and otherwise save
+    files: list[File]
+    deleted: list[str] = []  # first
+    used: list[str] = []  # to be marked as the latest, in this order
+
+
+class Transferred(Struct, tag=True):
+    number: int
+    failed: list[str]  # a load may have left anything in their parts
+
+
 class Span(Struct, array_like=True):
     """Consecutive tokens of one sequence. With drafts it is a window, whose rows after the first verify them."""
 
@@ -170,6 +213,7 @@ class Step(Struct, array_like=True):
     copies: list[Copy]
     spans: list[Span]
     encodings: list[Encoding] = []
+    transfers: list[Transfer] = []
 
 
 class Token(Struct, array_like=True):

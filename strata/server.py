@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import uvloop
@@ -17,7 +17,7 @@ from strata.chat.conversation import Renderer
 from strata.chat.pictures import open_pictures
 from strata.chat.template import load_template
 from strata.chat.tokenizer import Tokenizer
-from strata.errors import StrataError
+from strata.errors import RunnerError, StrataError
 from strata.flags import log_to_stdout
 from strata.http.access import Access
 from strata.http.app import listen
@@ -32,7 +32,7 @@ from strata.weights.hub import find_projector, resolve
 from strata.weights.reader import open_model
 
 GPU_STEP_TIMEOUT, CPU_STEP_TIMEOUT = 60, 300
-POLL_SECONDS = 0.05
+FLUSH_SECONDS, POLL_SECONDS = 30, 0.05
 
 
 def load_text_side(path: Path, template_file: Path | None) -> tuple[Tokenizer, Renderer | None, Sampling]:
@@ -56,6 +56,11 @@ async def drain(site: Site, seconds: float, hurry: asyncio.Event) -> None:
         log.info("waiting up to %g s for %d open requests; another signal ends them", seconds, site.open_requests)
     while site.open_requests and not hurry.is_set() and time.monotonic() < deadline:
         await asyncio.sleep(POLL_SECONDS)
+
+
+async def flush(engine: Engine) -> None:
+    with suppress(TimeoutError, RunnerError):
+        await asyncio.wait_for(engine.flush(), FLUSH_SECONDS)
 
 
 async def serve(args: argparse.Namespace, hurry: asyncio.Event) -> None:
@@ -103,6 +108,7 @@ async def serve(args: argparse.Namespace, hurry: asyncio.Event) -> None:
         )
         running = asyncio.create_task(supervisor.run(engine))
         afterwards.callback(running.cancel)
+        afterwards.push_async_callback(flush, engine)
         try:
             await asyncio.shield(running)
         except asyncio.CancelledError:

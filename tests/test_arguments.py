@@ -92,7 +92,6 @@ def test_a_flag_is_mapped(parse, line, expected):
     [
         ("-ctk q8_0", "always f16"),
         ("--cache-type-v q4_0", "always f16"),
-        ("--slot-save-path slots", "cannot be saved"),
         ("--context-shift", "never shifted"),
         ("--spec-type draft-eagle3", "MTP"),
         ("-ts 1,1", "one GPU"),

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import socket
+import stat
 
 import aiohttp
 import psutil
@@ -101,6 +102,46 @@ async def test_an_exception_in_a_step_is_passed_on_with_its_cause(model):
         await runner.result()
     await runner.close()
     assert runner.process.returncode == 1
+
+
+async def test_the_cache_and_saved_slots_outlive_the_server(model, session, tmp_path):
+    flags, cache = (*FLAGS, "--slot-save-path", str(tmp_path)), tmp_path / "strata-cache"
+    automatic, saved, damaged = ([first, *PROMPT * 5] for first in (5, 6, 7))
+
+    async def ask(prompt):
+        reply = await api.complete(prompt=prompt, max_tokens=4, temperature=0, ignore_eos=True, logprobs=0)
+        return reply["timings"]["cache_n"], reply["choices"][0]["logprobs"]["token_logprobs"]
+
+    async def act(action, status=200, filename="kept.bin", slot=0):
+        return await api.post(f"/slots/{slot}?action={action}", status, filename=filename)
+
+    with started(model, *flags) as program:
+        program.log_until("ready")
+        api = Api(program.url, session)
+        expected = [(await ask(prompt))[1] for prompt in (automatic, saved)]
+        reply = await act("save")
+        assert reply["n_saved"] >= 347 and reply["n_written"] == (tmp_path / "kept.bin").stat().st_size
+        assert (await act("erase"))["n_erased"] == 354 and not list(cache.iterdir())
+        expected.append((await ask(damaged))[1])
+        await act("save", filename="other.bin")
+        for file in cache.glob("*.state"):
+            file.write_bytes(file.read_bytes()[:-2000] + b"\xff" * 2000)
+    assert {stat.S_IMODE(file.stat().st_mode) for file in tmp_path.rglob("*.*")} == {0o600}
+
+    with started(model, *flags) as program:
+        program.log_until("ready")
+        api = Api(program.url, session)
+        data = (tmp_path / "kept.bin").read_bytes()
+        (tmp_path / "cut.bin").write_bytes(data[: len(data) // 2])
+        for name in "cut.bin", "absent", "../kept.bin", "strata-cache", "":
+            assert (await act("restore", 400, name))["error"]["param"] == "filename"
+        await act("restore", 400, slot=8)
+        await act("shred", 400)
+        assert (await act("restore"))["n_restored"] == reply["n_saved"]
+        replies = [await ask(prompt) for prompt in (automatic, saved, damaged)]
+        assert program.log_until("damaged")
+    assert [cached for cached, _ in replies] == [347, 347, 0]
+    assert [logprobs for _, logprobs in replies] == [pytest.approx(each, abs=1e-3) for each in expected]
 
 
 async def test_a_client_that_stops_reading_is_dropped_and_holds_nobody_up(monkeypatch):

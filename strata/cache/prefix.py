@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from strata.cache.pool import Pool
-from strata.cache.tree import Checkpoint, Node, match
-from strata.messages import Copy, Move, Ready
+from strata.cache.tree import Checkpoint, Node, common_length, match
+from strata.messages import Copy, Move, Place, Ready
 
 # A chat returns to one of its latest checkpoints: for the next turn, to regenerate, or to edit the last message.
 RECENT_CHECKPOINTS = 3
@@ -33,6 +33,7 @@ class PrefixCache:
         self.pages, self.spare_pages = Pool(ready.pages), Pool(ready.spare_pages)
         self.checkpoint_pool = Pool(ready.checkpoints)
         self.held: dict[int, int] = {}  # page -> sequences that use it
+        self.pinned: list[int] = []  # held for the disk, not for a sequence
         self.root = Node()
         self.checkpoints: dict[int, Checkpoint] = {}
         self.page_clock = self.checkpoint_clock = 0
@@ -107,7 +108,7 @@ class PrefixCache:
 
     def save_state(self, slot: int) -> int | None:
         """Copies a slot's state, as the steps scheduled so far leave it, for a later `publish`."""
-        if not self.checkpoint_pool.free:
+        while not self.checkpoint_pool.free:  # one that is being written to disk makes no room yet
             if not self.checkpoints:
                 return None
             victim = min(self.checkpoints.values(), key=lambda checkpoint: checkpoint.used_at + checkpoint.worth)
@@ -117,20 +118,56 @@ class PrefixCache:
         self.copies.append(Copy(Move.SAVE_STATE, slot, number))
         return number
 
-    def publish(self, tokens: list[int], length: int, pages: list[int], saved: int | None = None) -> None:
-        """Lets others reuse the first `length` tokens, and the state that was saved after them."""
-        node, earlier = self.root, []
-        for start, page in zip(range(0, length, self.page_tokens), pages, strict=False):
+    def publish(
+        self, tokens: list[int], length: int, pages: list[int], saved: int | None = None, since: Node | None = None
+    ) -> Node:
+        """Lets others reuse the first `length` tokens, and the state that was saved after them.
+
+        With what it returns as `since`, the next call costs only its new tokens, but renews only their priority.
+        """
+        node = parent = since if since is not None and since.parent is not None else self.root
+        for start in range(node.depth * self.page_tokens, length, self.page_tokens):
             wanted = tuple(tokens[start : min(start + self.page_tokens, length)])
             parent, (child, common) = node, node.closest(wanted)
             node = child if child and common in (len(wanted), len(child.tokens)) else parent.add(wanted)
             if len(node.tokens) < len(wanted) or (node.page is None and node.tokens == wanted):
                 self._vacate(node)
-                node.tokens, node.page = wanted, self.pages.share(page)
+                node.tokens, node.page = wanted, self.pages.share(pages[parent.depth])
             node.priority = max(node.priority, self.page_clock + length)
-            earlier += parent.checkpoints_along(wanted)
         if saved is not None:
+            earlier = parent.checkpoints_before() + parent.checkpoints_along(wanted)
             self._remember(Checkpoint(saved, length, parent, wanted, self.checkpoint_clock, length), earlier)
+        return parent
+
+    def erase(self, tokens: list[int]) -> int:
+        """Forgets these tokens from where the last other prefix parts from them, and says where that is."""
+        nodes = match(self.root, tokens, len(tokens), self.page_tokens).nodes
+        for node in reversed(nodes):
+            start = (node.depth - 1) * self.page_tokens
+            if node.children or node.tokens != tuple(tokens[start : start + len(node.tokens)]):
+                return start + common_length(node.tokens, tuple(tokens[start : start + self.page_tokens]))
+            self._discard(node)
+        return 0
+
+    def pin(self, node: Node, checkpoint: Checkpoint | None) -> list[tuple[Place, int]]:
+        """Keeps them in place until `unpin`. Gives nothing if one is gone, or a sequence still writes to the page."""
+        evicted = node.parent is None or (checkpoint and self.checkpoints.get(checkpoint.number) is not checkpoint)
+        if evicted or (len(node.tokens) < self.page_tokens and node.page in self.held and node.page not in self.pinned):
+            return []
+        state = [(Place.CHECKPOINT, self.checkpoint_pool.share(checkpoint.number))] if checkpoint else []
+        if node.page is not None:
+            self.pinned.append(node.page)
+            return [(Place.PAGE, self._hold(self.pages.share(node.page))), *state]
+        assert node.spare_page is not None
+        return [(Place.SPARE_PAGE, self.spare_pages.share(node.spare_page)), *state]
+
+    def unpin(self, parts: list[tuple[Place, int]]) -> None:
+        for place, number in parts:
+            if place is Place.PAGE:
+                self.pinned.remove(number)
+                self.release([number])
+            else:
+                (self.spare_pages if place is Place.SPARE_PAGE else self.checkpoint_pool).drop(number)
 
     def _remember(self, checkpoint: Checkpoint, earlier: list[Checkpoint]) -> None:
         if earlier and earlier[-1].position == checkpoint.position:

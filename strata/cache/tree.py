@@ -66,6 +66,15 @@ class Node:
             yield (node := stack.pop())
             stack += node.children
 
+    def checkpoints_before(self) -> list[Checkpoint]:
+        """Those on the way from the root to this node's end, shallowest first."""
+        node, found = self, list[Checkpoint]()
+        while node.parent is not None:
+            if node.parent.checkpoints:
+                found += reversed(node.parent.checkpoints_along(node.tokens))
+            node = node.parent
+        return found[::-1]
+
     def checkpoints_along(self, tokens: Tokens) -> list[Checkpoint]:
         if not self.checkpoints:
             return []

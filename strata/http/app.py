@@ -18,6 +18,7 @@ from strata.http.llama_completion import completion
 from strata.http.protocols import PROTOCOL_ROUTES
 from strata.http.service import LOADING, Loading, log
 from strata.http.site import SITE, Site, index, page_file
+from strata.http.slots import slot_action
 
 BACKLOG = 2048  # connections that arrive together; past it, a client waits a second to try again
 SHUTDOWN_SECONDS = 1.0  # for the last words to open requests
@@ -32,7 +33,7 @@ ROUTES = [
     web.get("/metrics", info.metrics),
     web.get("/props", info.props),
     web.get("/slots", info.slots),
-    web.post("/slots/{id}", info.slot_action),
+    web.post("/slots/{id}", slot_action),
     web.post("/apply-template", info.apply_template),
     web.post("/completion", completion),
     web.post("/completions", completion),

@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -19,7 +20,7 @@ from msgspec import msgpack
 
 from strata.errors import StrataError
 from strata.flags import log_to_stdout
-from strata.messages import Failed, Result, RunnerOptions, Step
+from strata.messages import Failed, Result, RunnerOptions, Step, Transferred
 from strata.runner.devices import open_device
 from strata.runner.outputs import Outputs
 from strata.runner.runner import Runner
@@ -49,11 +50,19 @@ def serve(link: socket.socket, runner: Runner) -> None:
     """Launches each Step as soon as it comes, even while the one before is running."""
     launched: deque[tuple[Outputs, float]] = deque()
     last_finish, poll = 0.0, POLL_SECONDS[0]
+    lock = threading.Lock()
+
+    def answer(message: Result | Transferred) -> None:
+        with lock:
+            link.sendall(frame(message))
+
+    if runner.store:
+        runner.store.report = answer
     while True:
         if launched and launched[0][0].arrived():
             outputs, began = launched.popleft()
             began, last_finish = max(began, last_finish), time.perf_counter()
-            link.sendall(frame(Result(outputs.outcomes(), last_finish - began, runner.expert_hit_rate, outputs.spoilt)))
+            answer(Result(outputs.outcomes(), last_finish - began, runner.expert_hit_rate, outputs.spoilt))
             poll = min(max((last_finish - began) / 10, POLL_SECONDS[0]), POLL_SECONDS[1])
         elif select.select([link], [], [], poll if launched else IDLE_SECONDS)[0]:
             step, began = receive(link, Step), time.perf_counter()

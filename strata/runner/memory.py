@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from strata.experts.arena import pin
-from strata.messages import Copy, Move
+from strata.messages import Copy, Move, Place
 from strata.models.state import Paged, PerSequence, Scratch, State
 from strata.runner.plan import Plan
 
@@ -49,6 +49,7 @@ class StateMemory:
         for pool in (spare, checkpoints):
             if on_gpu and pool.numel():
                 pin(pool.zero_().numpy(), pool)
+        self.pools = dict(zip(Place, (pages, spare, self.slots, checkpoints), strict=True))
         self.routes: dict[Move, tuple[Tensor | None, Tensor]] = {
             Move.CLEAR_STATE: (None, self.slots),
             Move.CLEAR_PAGE: (None, pages),

@@ -10,13 +10,13 @@ from contextlib import suppress
 from msgspec import msgpack
 
 from strata.errors import RunnerError
-from strata.messages import Failed, Ready, Result, RunnerOptions, Step
+from strata.messages import Failed, Ready, Result, RunnerOptions, Step, Transferred
 from strata.runner.wire import HEADER, frame
 
 CLOSING_SECONDS, STACK_SECONDS = 5, 0.2
 # Otherwise torch's buffers fragment, and take far more VRAM than the plan gives them.
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-DECODER = msgpack.Decoder(Ready | Result | Failed)
+DECODER = msgpack.Decoder(Ready | Result | Transferred | Failed)
 
 
 class RunnerProcess:
@@ -50,9 +50,9 @@ class RunnerProcess:
         if not self._writer.is_closing():  # otherwise `result` is about to tell why
             self._writer.write(frame(step))
 
-    async def result(self) -> Result:
+    async def result(self) -> Result | Transferred:
         message = await self._receive()
-        assert isinstance(message, Result)
+        assert not isinstance(message, Ready)
         return message
 
     async def close(self, seconds: float = CLOSING_SECONDS) -> None:
@@ -66,7 +66,7 @@ class RunnerProcess:
             self.process.kill()
         await self.process.wait()
 
-    async def _receive(self) -> Ready | Result:
+    async def _receive(self) -> Ready | Result | Transferred:
         try:
             (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             message = DECODER.decode(await self._reader.readexactly(size))

@@ -14,6 +14,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from strata.experts import profile
 from strata.experts.arena import Arena
 from strata.experts.slots import find_pools, total_bytes
 from strata.kernels.cpu.memory import drop_pages
@@ -28,6 +29,7 @@ from strata.runner.outputs import Outputs, log_probabilities
 from strata.runner.pictures import Pictures
 from strata.runner.plan import Needs, Plan, describe, make_plan, most_tokens, on_device
 from strata.runner.shapes import Shapes
+from strata.runner.store import Store, identity
 from strata.runner.vram import Meter
 from strata.vision import open_encoder
 from strata.weights.reader import open_model
@@ -69,6 +71,7 @@ class Runner:
         self.logprobs: list[int | None] = [None] * self.slots
         self.recordings: dict[Shape, Callable[[], tuple[Tensor, Tensor]]] = {}
         self.offload: Offload | None = None
+        self.store: Store | None = None
 
         vram, max_rows = None, self.shapes.max_rows
         if meter:
@@ -106,8 +109,20 @@ class Runner:
         if not options.plan_only:
             self.place_experts(options, file, plan)
             self.memory = StateMemory(self.states, plan, self.slots, device)
+            if options.slot_save_path:
+                limit, pools = options.cache_disk << 20, self.memory.pools
+                self.store = Store(Path(options.slot_save_path), limit, self.identify(options), pools)
+                self.ready = replace(self.ready, disk=self.store.disk)
             for tensor in file.tensors.values():
                 drop_pages(tensor.data)
+
+    def identify(self, options: RunnerOptions) -> str:
+        """A sample of the weights would miss an edit elsewhere in a file, so its time counts too."""
+        paths = [Path(each) for each in (options.model, options.draft_model, options.projector) if each]
+        files = [(profile.identity(open_model(path)), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        back_end = type(self.kernels).__name__, getattr(self.kernels, "isa", None), self.ready.device
+        layout = [(type(state).__name__, state.shape, state.dtype) for state in self.states]
+        return identity(files, back_end, layout, options.kv_bits, self.mtp is not None, options.deterministic)
 
     def working_bytes(self, rows: int) -> int:
         """Of the largest step, tried on stand-ins for the state and the experts, and of sampling in recordings."""
@@ -228,6 +243,8 @@ class Runner:
                 self.pictures.admit(admission)
         for copy in step.copies:
             self.memory.apply(copy)
+        for transfer in step.transfers:
+            cast(Store, self.store).start(transfer)
         for encoding in step.encodings:
             cast(Pictures, self.pictures).advance(encoding)
         if not step.spans:

@@ -1,11 +1,12 @@
 """The scheduler as a task on the event loop."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from strata.errors import RunnerError, StrataError
-from strata.messages import Ready, Result, Step
+from strata.messages import Ready, Result, Step, Transferred
 from strata.scheduler.request import Generation, Request
 from strata.scheduler.scheduler import Scheduler
 from strata.scheduler.sequence import Sequence
@@ -14,13 +15,13 @@ from strata.scheduler.watchdog import Watchdog
 STEPS_IN_FLIGHT = 2  # so that the device never waits for Python
 MASK_SECONDS = 0.001  # that a step waits for masks, while the one before it keeps the device busy
 MASK_THREADS = 4
-TICK_SECONDS = 0.25
+TICK_SECONDS, POLL_SECONDS = 0.25, 0.01
 
 
 class Link(Protocol):
     def send(self, step: Step) -> None: ...
 
-    async def result(self) -> Result: ...
+    async def result(self) -> Result | Transferred: ...
 
 
 class Engine:
@@ -70,12 +71,32 @@ class Engine:
         self.scheduler = self.scheduler.successor(ready)
         self._send_steps()
 
+    async def until(self, done: Callable[[], bool]) -> None:
+        """Keeps the scheduler going until then. Raises RunnerError if it is replaced first."""
+        scheduler = self.scheduler
+        while not self.error and self.scheduler is scheduler:
+            self._send_steps()
+            if done():
+                return
+            await asyncio.sleep(POLL_SECONDS)
+        raise RunnerError("The model is being restarted.")
+
+    async def flush(self) -> None:
+        """Once all requests have ended: writes what is waiting to go to disk."""
+        if keeper := self.scheduler.keeper:
+            await self.until(lambda: not self.running)
+            keeper.hurry()
+            await self.until(lambda: not keeper.busy)
+
     async def _follow(self) -> None:
         while True:
             result = await self.link.result()
-            self.expert_hit_rate = result.expert_hit_rate
-            self.watchdog.answered(self.scheduler.in_flight[0].step, result.seconds)
-            self.scheduler.complete(result)
+            if isinstance(result, Transferred):
+                self.scheduler.transferred(result)
+            else:
+                self.expert_hit_rate = result.expert_hit_rate
+                self.watchdog.answered(self.scheduler.in_flight[0].step, result.seconds)
+                self.scheduler.complete(result)
             if tasks := self._start_masks():
                 await asyncio.wait(tasks, timeout=MASK_SECONDS)
             self._send_steps()
@@ -85,6 +106,8 @@ class Engine:
             await asyncio.sleep(TICK_SECONDS)
             if self.scheduler.in_flight:
                 self.watchdog.tick(self.scheduler.in_flight[0].step, TICK_SECONDS)
+            else:
+                self._send_steps()  # something may be due on disk
 
     def _start_masks(self) -> list[asyncio.Task]:
         tasks = [asyncio.create_task(self._mask(*each)) for each in self.scheduler.unmasked]

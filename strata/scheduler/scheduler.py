@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from itertools import islice
 
 from strata.cache.prefix import Hit, PrefixCache
-from strata.cache.tree import common_length
 from strata.errors import StrataError
-from strata.messages import Admission, Outcome, Ready, Result, Span, Step, Token
+from strata.messages import Admission, Outcome, Ready, Result, Span, Step, Token, Transferred
 from strata.scheduler.budget import Budget
 from strata.scheduler.depth import Depth, Rate
+from strata.scheduler.keeper import Keeper
 from strata.scheduler.pictures import EncodedPictures
 from strata.scheduler.request import Generation
-from strata.scheduler.sequence import END_MARGIN, NEARBY, Sequence
+from strata.scheduler.sequence import NEARBY, Sequence
+from strata.scheduler.sharing import follow, is_following
 
 log = logging.getLogger(__name__)
 
-WORTH_WAITING = 128  # tokens in common with a prompt that is being read
 TRIES = 2  # the first fault that a request meets may be the doing of another
 NEW_TRIALS = 8  # what the acceptance of other sequences is worth to a new one
 
@@ -48,6 +48,7 @@ class Scheduler:
         self.cache, self.budget = PrefixCache(ready), Budget(ready.max_rows, ready.least_rows)
         self.ready, self.depth, self.prompts_turn = ready, Depth(ready), False
         self.pictures = EncodedPictures(ready, self.budget)
+        self.keeper = Keeper(ready, ready.disk, self.cache) if ready.disk else None
         self.unmasked: list[tuple[Sequence, list[int]]] = []  # whose constraints have yet to hear of these tokens
         self.free_slots = list(reversed(range(ready.slots)))
         self.waiting: deque[Sequence] = deque()
@@ -78,7 +79,9 @@ class Scheduler:
     def schedule(self) -> Step | None:
         self._retire()
         self._admit()
-        ready = [each for each in self.running if each.backlog and not each.leaving and each.masks is not None]
+        ready = [
+            each for each in self.running if each.backlog and not (each.leaving or each.loading or each.masks is None)
+        ]
         # Shortest first: a question need not wait behind a document.
         reading = sorted((each for each in ready if not each.decoding), key=lambda each: each.backlog)
         decoding = [each for each in ready if each.decoding]
@@ -94,9 +97,10 @@ class Scheduler:
                 room -= end - sequence.scheduled
                 launched.append(self._launch(sequence, end, ahead=self.ready.drafts * self.ready.always_draft))
         encodings = self.pictures.take_encodings()
-        if not launched and not encodings:
+        transfers = self.keeper.take_transfers(headroom=len(self.running)) if self.keeper else []
+        if not (launched or encodings or transfers):
             return self.schedule() if any(each.leaving and not each.spans_in_flight for each in self.running) else None
-        step = Step(self.admissions, self.cache.copies, [each.span for each in launched], encodings)
+        step = Step(self.admissions, self.cache.copies, [each.span for each in launched], encodings, transfers)
         self.admissions, self.cache.copies = [], []
         for each in launched:  # these copies go out with the next step, so they follow this one's spans
             if each.sequence.cuts and each.sequence.cuts[-1] == each.sequence.scheduled:
@@ -120,8 +124,7 @@ class Scheduler:
             sequence.computed += span.count - rejected
             sequence.scheduled -= rejected
             if each.prefill:
-                sequence.generation.processed = min(sequence.computed, len(sequence.request.prompt))
-                self.cache.publish(sequence.tokens, sequence.computed, sequence.pages, each.checkpoint)
+                self._publish(sequence, each.checkpoint)
             if outcome:
                 self._judge_drafts(each, outcome)
                 self._accept(sequence, outcome.tokens, now)
@@ -129,6 +132,29 @@ class Scheduler:
                 sequence.generation.end("length")
             if outcome and sequence.masks is None and sequence.generation.finish is None:
                 self.unmasked.append((sequence, [token.id for token in outcome.tokens]))
+
+    def transferred(self, done: Transferred) -> None:
+        assert self.keeper
+        if (sequence := self.keeper.complete(done)) is None:
+            self.blocked = None
+            return
+        sequence.loading, sequence.spans_in_flight = False, 0
+        if done.failed:  # it starts again, without those files
+            sequence.spoilt = sequence.preempted = True
+            return
+        sequence.computed = sequence.scheduled
+        self._count_cached(sequence)
+        self._publish(sequence, self.cache.save_state(sequence.slot) if self.cache.recurrent else None)
+
+    def _publish(self, sequence: Sequence, saved: int | None) -> None:
+        tokens, length, generation = sequence.tokens, sequence.computed, sequence.generation
+        generation.processed = max(generation.processed, min(length, len(sequence.request.prompt)))
+        sequence.published = self.cache.publish(tokens, length, sequence.pages, saved, sequence.published)
+
+    def _count_cached(self, sequence: Sequence) -> None:
+        """Unless it computed some of that itself, before it was preempted."""
+        if not sequence.generation.processed:
+            sequence.generation.cached = max(sequence.generation.cached, sequence.computed)
 
     def _spoil(self, each: Launched) -> None:
         """Nothing of the span is kept."""
@@ -239,6 +265,8 @@ class Scheduler:
                 unsaved = self.cache.recurrent and sequence.computed == sequence.reusable > sequence.saved_at + NEARBY
                 saved = self.cache.save_state(sequence.slot) if unsaved else None
                 self.cache.publish(sequence.tokens, sequence.reusable, sequence.pages, saved)
+                if self.keeper:
+                    self.keeper.note(sequence)
             self.cache.release(sequence.pages)
             self.running.remove(sequence)
             self.free_slots.append(sequence.slot)
@@ -256,59 +284,32 @@ class Scheduler:
                 self.waiting.remove(sequence)
             elif not self.free_slots or sequence is self.blocked:
                 return
-            elif not self._following(sequence):
+            elif not is_following(sequence, self.running):
                 reuse = sequence.request.reuse or sequence.preempted
                 hit = self.cache.lookup(sequence.tokens, len(sequence.tokens) - 1 if reuse else 0)
-                if not (reuse and self._follow(sequence, hit)) and not self._start(sequence, hit):
+                if reuse and follow(sequence, self.running, hit.length, self.cache.recurrent):
+                    continue
+                if not self._start(sequence, hit):
                     self.blocked = sequence
                     return
         if self.waiting and not self.running:  # all that were looked at had been cancelled
             self._admit()
-
-    def _following(self, sequence: Sequence) -> bool:
-        for ended in (each for each in self.running if each.generation.finish is not None):
-            if common_length(ended.tokens, sequence.tokens) > len(ended.request.prompt):
-                return True  # its reply reaches the cache once its last step has run
-        if sequence.leader is not None:
-            leader, shared = sequence.leader
-            if leader.computed < shared and leader in self.running:
-                return True
-        sequence.leader = None
-        return False
-
-    def _follow(self, sequence: Sequence, hit: Hit) -> bool:
-        """Prompts that arrive together compute their common prefix once."""
-        for leader in self.running:
-            if leader.computed >= len(leader.request.prompt) or leader.leaving:
-                continue
-            shared = common_length(leader.tokens, sequence.tokens)
-            shared = min(shared, len(leader.request.prompt), len(sequence.tokens) - 1)
-            if self.cache.recurrent:
-                shared = min(shared, len(leader.request.prompt) - END_MARGIN)
-                if leader.scheduled < shared >= hit.length + WORTH_WAITING:
-                    leader.cuts = sorted({*leader.cuts, shared}, reverse=True)
-                shared = max((cut for cut in (*leader.cuts, leader.saved_at) if cut <= shared), default=0)
-            if leader.computed < shared >= hit.length + WORTH_WAITING:
-                sequence.leader = leader, shared
-                return True
-        return False
 
     def _start(self, sequence: Sequence, hit: Hit) -> bool:
         # A page to spare for each running sequence, or admitting would soon mean preempting.
         pages = self.cache.acquire(hit, len(sequence.tokens), self.free_slots[-1], headroom=len(self.running))
         if pages is None:
             return False
-        generation = sequence.generation
-        if not sequence.preempted:
-            generation.cached, generation.admitted_at = hit.length, time.monotonic()
-            if hit.matched > hit.length + 2 * NEARBY:
-                log.info(
-                    "a prompt diverges at token %d, and resumes from the checkpoint at %d", hit.matched, hit.length
-                )
-        sequence.slot, sequence.pages, sequence.pages_sent = self.free_slots.pop(), pages, 0
-        sequence.scheduled = sequence.computed = sequence.saved_at = hit.length
-        sequence.preempted, sequence.spoilt, sequence.held, sequence.drafts = False, False, 0, []
+        first = not sequence.preempted
+        sequence.start(self.free_slots.pop(), pages, hit.length)
         sequence.rate = Rate(self.depth.overall.value, NEW_TRIALS) if self.ready.mtp else self.depth.by_match[0]
+        self._count_cached(sequence)
+        if self.keeper and sequence.request.reuse and not sequence.spoilings:
+            self.keeper.load(sequence)
+        if first:
+            sequence.generation.admitted_at = time.monotonic()
+            if hit.matched > (resumes := sequence.scheduled) + 2 * NEARBY:
+                log.info("a prompt diverges at token %d, and resumes from the checkpoint at %d", hit.matched, resumes)
         if self.cache.recurrent:
             sequence.plan_cuts(hit.matched)
         self.waiting.remove(sequence)

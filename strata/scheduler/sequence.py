@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 
+from strata.cache.tree import Node
 from strata.messages import Admission, Picture, Placed
 from strata.scheduler.depth import Rate
 from strata.scheduler.request import Generation
@@ -29,6 +30,8 @@ class Sequence:
         self.slot = -1
         self.pages: list[int] = []
         self.pages_sent = 0
+        self.published: Node | None = None  # how far its prompt is in the cache
+        self.loading = False  # from disk, up to `scheduled`; that counts as a span in flight
         self.cuts: list[int] = []  # where to save checkpoints, the next one last
         self.saved_at = 0
         self.preempted = False
@@ -58,6 +61,12 @@ class Sequence:
         """Computed tokens, without any that ran on past the reply's end."""
         kept = self.generation.kept
         return self.computed if kept is None else min(self.computed, len(self.request.prompt) + kept)
+
+    def start(self, slot: int, pages: list[int], cached: int) -> None:
+        self.slot, self.pages, self.pages_sent, self.published = slot, pages, 0, None
+        self.scheduled = self.computed = self.saved_at = cached
+        self.preempted = self.spoilt = self.loading = False
+        self.held, self.drafts = 0, []
 
     def ids(self, start: int, end: int) -> list[int]:
         """As the model knows them."""

@@ -5,7 +5,9 @@ import zlib
 from collections import Counter, deque
 from itertools import pairwise
 
-from strata.messages import MAX_MATCH, Move, Outcome, Picture, Ready, Result, Token
+from msgspec.structs import replace
+
+from strata.messages import MAX_MATCH, Disk, Move, Outcome, Picture, Place, Ready, Result, Token, Transferred
 from strata.scheduler.request import Generation
 from strata.scheduler.scheduler import Scheduler
 
@@ -59,6 +61,11 @@ def expected_reply(request):
     return reply
 
 
+def disk(limit):
+    """A page file takes 1, and a state file 3."""
+    return Disk("folder", "lists", limit, 1, 3)
+
+
 class Device:
     def __init__(self, ready):
         self.ready = ready
@@ -69,6 +76,7 @@ class Device:
         self.slots, self.random, self.accuracy, self.cost = {}, random.Random(0), 0.7, lambda step: 1e-3
         self.encoded, self.work, self.stages_done = {}, None, 0
         self.glitch, self.poison = 0, None  # the chance that a span turns out NaN, and two tokens that always do
+        self.files, self.transfers, self.disk_faults = {}, [], 0
 
     def run(self, step):
         for admission in step.admissions:
@@ -85,9 +93,12 @@ class Device:
         for copy in step.copies:
             source, target = routes[copy.move]
             target[copy.target] = list(source[copy.source])
+        self.transfers += step.transfers
         for encoding in step.encodings:
             self.encode(encoding)
-        assert (step.spans or step.encodings) and sum(span.count for span in step.spans) <= self.ready.max_rows
+        assert (step.spans or step.encodings or step.transfers) and sum(
+            span.count for span in step.spans
+        ) <= self.ready.max_rows
         assert len({span.slot for span in step.spans}) == len(step.spans)
         assert sum(1 + span.drafts for span in step.spans if span.sample) <= max(
             self.ready.window_rows, self.ready.slots
@@ -108,6 +119,28 @@ class Device:
             self.states[span.slot] = [NAN]
             self.slots[span.slot]["ended"] = span.sample
             return True
+
+    def transfer(self):
+        """Any of those that have begun, with the memory as it is now."""
+        transfer, failed = self.transfers.pop(self.random.randrange(len(self.transfers))), []
+        pools = dict(zip(Place, (self.pages, self.spare, self.states, self.checkpoints), strict=True))
+        for name in transfer.deleted:
+            self.files.pop(name, None)
+        for name in filter(self.files.__contains__, transfer.used):
+            self.files[name] = self.files.pop(name)
+        for file in transfer.files:
+            if bad := self.random.random() < self.disk_faults or (transfer.load and file.name not in self.files):
+                failed.append(file.name)
+            if transfer.load:
+                for index, (place, number) in enumerate(file.parts):
+                    pools[place][number] = [NAN] * self.ready.page_tokens if bad else list(self.files[file.name][index])
+            elif not bad:
+                self.files[file.name] = [list(pools[place][number]) for place, number in file.parts]
+        assert sum(size for _, size in self.listing()) <= self.ready.disk.limit
+        return Transferred(transfer.number, failed)
+
+    def listing(self):
+        return [(name, 2 * len(parts) - 1) for name, parts in self.files.items()]
 
     def encode(self, encoding):
         for key in encoding.forget:
@@ -171,7 +204,7 @@ class Simulation:
     def __init__(self, pages=64, page_tokens=4, slots=3, max_rows=40, **more):
         self.ready = Ready("lists", VOCAB, 10**6, pages * page_tokens, slots, page_tokens, pages, max_rows, **more)
         self.scheduler, self.device = Scheduler(self.ready), Device(self.ready)
-        self.sent, self.steps = deque(), []
+        self.sent, self.steps, self.disk_speed = deque(), [], 0.3
 
     def submit(self, request):
         generation = Generation(request)
@@ -179,8 +212,11 @@ class Simulation:
         return generation
 
     def crash(self):
+        if self.ready.disk:
+            self.ready = replace(self.ready, disk=replace(self.ready.disk, files=self.device.listing()))
         old, self.device, self.scheduler = self.device, Device(self.ready), self.scheduler.successor(self.ready)
         self.device.glitch, self.device.cost = old.glitch, old.cost
+        self.device.files, self.device.disk_faults = old.files, old.disk_faults
         self.sent.clear()
 
     def tick(self):
@@ -190,9 +226,11 @@ class Simulation:
             self.sent.append(step)
             self.steps.append(step)
             self.check()
-        busy = bool(self.sent)
-        if busy:
+        busy = bool(self.sent or self.device.transfers)
+        if self.sent:
             self.scheduler.complete(self.device.run(self.sent.popleft()))
+        if self.device.transfers and self.device.random.random() < self.disk_speed:
+            self.scheduler.transferred(self.device.transfer())
         self.check()
         return busy
 
@@ -210,14 +248,18 @@ class Simulation:
         scheduler, cache = self.scheduler, self.scheduler.cache
         nodes, flying = list(cache.root.subtree()), [each for flight in scheduler.in_flight for each in flight.launched]
         held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+        writing = scheduler.keeper and scheduler.keeper.writing
+        parts = [part for file in writing.files for part in file.parts] if writing else []
+        pinned = {place: Counter(number for where, number in parts if where is place) for place in Place}
+        held += pinned[Place.PAGE]
         saved = [each.number for node in nodes for each in node.checkpoints.values()]
         assert held == cache.held and sorted(saved) == sorted(cache.checkpoints)
         assert all((node.page is None) != (node.spare_page is None) for node in nodes[1:])
         assert all(each.sequence in scheduler.running for each in flying)
         for pool, owners in [
             (cache.pages, held + Counter(node.page for node in nodes)),
-            (cache.spare_pages, Counter(node.spare_page for node in nodes)),
-            (cache.checkpoint_pool, Counter(saved + [each.checkpoint for each in flying])),
+            (cache.spare_pages, Counter(node.spare_page for node in nodes) + pinned[Place.SPARE_PAGE]),
+            (cache.checkpoint_pool, Counter(saved + [each.checkpoint for each in flying]) + pinned[Place.CHECKPOINT]),
         ]:
             assert pool.references == [owners[number] for number in range(len(pool.references))]
             assert sorted(pool.free) == [number for number, count in enumerate(pool.references) if not count]

@@ -3,10 +3,10 @@ import random
 import pytest
 
 from strata.messages import Move, Sampling
-from strata.scheduler import scheduler
+from strata.scheduler import keeper, sharing
 from strata.scheduler.budget import Budget
 from strata.scheduler.request import Request
-from tests.scheduler.simulator import VOCAB, NoRepeats, Simulation, expected_reply, picture, reply
+from tests.scheduler.simulator import VOCAB, NoRepeats, Simulation, disk, expected_reply, picture, reply
 
 KINDS = {"paged": {}, "recurrent": {"recurrent": True, "checkpoints": 12}}
 
@@ -30,7 +30,9 @@ def add_pictures(rng, prompt, pictures, known):
 
 @pytest.mark.parametrize("seed", range(120))
 def test_random_arrivals_cancels_evictions_and_faults(seed, monkeypatch):
-    monkeypatch.setattr(scheduler, "WORTH_WAITING", 12)
+    monkeypatch.setattr(sharing, "WORTH_WAITING", 12)
+    monkeypatch.setattr(keeper, "LEAST_TOKENS", 20)
+    monkeypatch.setattr(keeper, "DELAY_SECONDS", 0)
     rng = random.Random(seed)
     slots, drafts = rng.choice([1, 3, 6]), rng.choice([0, 2, 7])
     simulation = Simulation(
@@ -47,10 +49,12 @@ def test_random_arrivals_cancels_evictions_and_faults(seed, monkeypatch):
         spare_pages=rng.choice([0, 3, 40]),
         picture_tokens=rng.choice([12, 24]),
         picture_stages=rng.choice([1, 5]),
+        disk=rng.choice([None, disk(20), disk(500)]),
     )
     simulation.device.cost = lambda step: rng.choice([1e-3, 0.2])
     faulty = seed % 3 == 0
     simulation.device.glitch = 0.01 * faulty
+    simulation.device.disk_faults = 0.03 * faulty
     generations, room = [], min(120, simulation.ready.context)
     for _ in range(250):
         while rng.random() < 0.15:
@@ -67,6 +71,8 @@ def test_random_arrivals_cancels_evictions_and_faults(seed, monkeypatch):
             generations.append(simulation.submit(request))
         if generations and rng.random() < 0.08:
             rng.choice(generations[-6:]).cancel()
+        if generations and simulation.ready.disk and rng.random() < 0.01:
+            simulation.scheduler.keeper.erase(rng.choice(generations).request.prompt)
         if faulty and rng.random() < 0.01:
             simulation.crash()
         simulation.tick()

@@ -1,0 +1,104 @@
+"""The names and sizes of the files in the cache on disk. The runner reads, writes and deletes them.
+
+A file is named by a hash of the model and of all tokens up to its end, so prompts share the files of their common
+prefix. A page file holds one full page. A state file holds a checkpoint, and the page that it lies in.
+"""
+
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import islice
+
+from strata.messages import STORED_NAME, Disk, Ready
+
+
+@dataclass
+class Stored:
+    """What the disk has of some tokens."""
+
+    length: int  # that would need no computing
+    pages: list[str]  # from the first page on
+    states: dict[int, str]  # by position, in order
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.pages, *self.states.values()]
+
+
+class DiskCache:
+    def __init__(self, ready: Ready, disk: Disk) -> None:
+        self.disk, self.page_tokens, self.recurrent = disk, ready.page_tokens, ready.recurrent
+        self.files: OrderedDict[str, int] = OrderedDict()  # sizes, least recently used first
+        self.positions: Counter[int] = Counter()  # of the state files
+        self.size = 0
+        self.deleted: list[str] = []  # this and the next: what the folder has yet to hear of
+        self.used: dict[str, None] = {}
+        for name, size in disk.files:
+            self.add(name, size)
+        self.make_room(0)
+
+    def page_names(self, tokens: list[int], length: int) -> Iterator[str]:
+        name = self.disk.identity
+        for end in range(self.page_tokens, length + 1, self.page_tokens):
+            yield (name := f"{digest(name, tokens[end - self.page_tokens : end])}.page")
+
+    def state_name(self, pages: list[str], tokens: list[int], position: int) -> str:
+        whole = (position - 1) // self.page_tokens
+        before = pages[whole - 1] if whole else self.disk.identity
+        return f"{digest(before, tokens[whole * self.page_tokens : position])}-{position}.state"
+
+    def size_of(self, name: str) -> int:
+        """Of one of this model's."""
+        return self.disk.state_bytes if position_of(name) else self.disk.page_bytes
+
+    def lookup(self, tokens: list[int], limit: int, known: int = 0) -> Stored:
+        """The first `known` tokens need not be on disk."""
+        names = self.page_names(tokens, limit)
+        pages = list(islice(names, known // self.page_tokens))
+        for name in names:
+            if name not in self.files:
+                break
+            pages.append(name)
+        if not self.recurrent:
+            return Stored(len(pages) * self.page_tokens, pages, {})
+        reach = min(limit, (len(pages) + 1) * self.page_tokens)
+        states = {at: self.state_name(pages, tokens, at) for at in sorted(self.positions) if known < at <= reach}
+        states = {position: name for position, name in states.items() if name in self.files}
+        length = max(states, default=0)
+        return Stored(length, pages[: max(0, length - 1) // self.page_tokens], states)
+
+    def add(self, name: str, size: int) -> None:
+        if name not in self.files:
+            self.files[name], self.size = size, self.size + size
+            self.positions[position_of(name)] += 1
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in filter(self.files.__contains__, names):
+            self.size -= self.files.pop(name)
+            self.positions[position := position_of(name)] -= 1
+            if not self.positions[position]:
+                del self.positions[position]
+            self.deleted.append(name)
+
+    def use(self, names: list[str]) -> None:
+        """Those of one prefix, in order. Its start is kept longest, since all the rest depends on it."""
+        for name in filter(self.files.__contains__, reversed(names)):
+            self.files.move_to_end(name)
+            self.used[name] = self.used.pop(name, None)
+
+    def make_room(self, size: int) -> None:
+        while self.files and self.size + size > self.disk.limit:
+            self.remove([next(iter(self.files))])
+
+
+def digest(before: str, tokens: list[int]) -> str:
+    return blake2b(before.encode() + array("q", tokens).tobytes(), digest_size=16).hexdigest()
+
+
+def position_of(name: str) -> int:
+    """0 for a page file."""
+    match = STORED_NAME.fullmatch(name)
+    assert match
+    return int(match["position"] or 0)

@@ -1,0 +1,140 @@
+"""Reads and writes the files of the cache on disk, on threads that no step waits for.
+
+A file is MAGIC, the bytes of its parts as the device holds them, and a CRC-32 of its name and those bytes.
+"""
+
+import hashlib
+import logging
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+from strata.errors import StrataError
+from strata.files import PARTIAL, replacing
+from strata.messages import STORED_NAME, Disk, File, Place, Transfer, Transferred
+
+log = logging.getLogger(__name__)
+
+MAGIC, CRC_BYTES = b"strata cache 1\n\0", 4  # with the version
+FOLDER = "strata-cache"
+READERS, WRITERS, PIECE_BYTES = 6, 2, 4 << 20
+CODE = "kernels", "models", "vision"  # the packages that decide what a state's bytes are
+
+
+def identity(*facts: object) -> str:
+    """Of these facts and of the code, so that an upgrade costs a recompute instead of reading another layout."""
+    digest, root = hashlib.sha256(MAGIC + repr(facts).encode()), Path(__file__).parents[1]
+    for path in sorted(path for package in CODE for path in (root / package).rglob("*")):
+        if path.suffix in (".py", ".so"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+class Store:
+    def __init__(self, path: Path, limit: int, identity: str, pools: dict[Place, Tensor]) -> None:
+        self.folder, self.pools, self.device = path / FOLDER, pools, pools[Place.PAGE].device
+        page_bytes = len(MAGIC) + pools[Place.PAGE].shape[1] + CRC_BYTES
+        state_bytes = page_bytes + pools[Place.SLOT].shape[1]
+        self.disk = Disk(str(self.folder), identity, limit, page_bytes, state_bytes, self._list())
+        self.readers, self.writers = ThreadPoolExecutor(READERS), ThreadPoolExecutor(WRITERS)
+        self.jobs = ThreadPoolExecutor(1 + len(pools[Place.SLOT]))
+        self.lanes: SimpleQueue[tuple[Tensor, torch.cuda.Stream | None]] = SimpleQueue()
+        self.on_gpu = self.device.type == "cuda"
+        for _ in range(READERS + WRITERS):
+            staging = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=self.on_gpu)
+            self.lanes.put((staging, torch.cuda.Stream(self.device) if self.on_gpu else None))
+        self.report: Callable[[Transferred], None] = lambda _: None  # called on another thread
+        self.failing = False
+
+    def start(self, transfer: Transfer) -> None:
+        """It begins once the device has done what is queued so far."""
+        event = torch.cuda.Event(blocking=True) if self.on_gpu else None
+        if event:
+            event.record()
+        self.jobs.submit(self._run, transfer, event)
+
+    def _list(self) -> list[tuple[str, int]]:
+        found = []
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            for path in self.folder.iterdir():
+                with suppress(FileNotFoundError):
+                    if path.name.startswith(PARTIAL):
+                        path.unlink()
+                    elif STORED_NAME.fullmatch(path.name) and path.is_file():
+                        found.append(((status := path.stat()).st_mtime_ns, path.name, status.st_size))
+        except OSError as error:
+            raise StrataError(f"--slot-save-path: cannot use {self.folder}: {error.strerror}") from None
+        return [(name, size) for _, name, size in sorted(found)]
+
+    def _run(self, transfer: Transfer, event: torch.cuda.Event | None) -> None:
+        for name in transfer.deleted:
+            with suppress(OSError):
+                (self.folder / name).unlink()
+        for when, name in enumerate(transfer.used, time.time_ns()):  # keeps the order of eviction for the next start
+            with suppress(OSError):
+                os.utime(self.folder / name, ns=(when, when))
+        threads, move = (self.readers, self._read) if transfer.load else (self.writers, self._write)
+        errors = list(threads.map(partial(self._attempt, move, event), transfer.files))
+        failed = {file.name: error for file, error in zip(transfer.files, errors, strict=True) if error}
+        if failed and (transfer.load or not self.failing):  # a full disk is mentioned once
+            verb, (name, error) = "read" if transfer.load else "write", next(iter(failed.items()))
+            log.warning("cannot %s %s, so its tokens will be computed again: %s", verb, self.folder / name, error)
+        if transfer.files and not transfer.load:
+            self.failing = bool(failed)
+        self.report(Transferred(transfer.number, list(failed)))
+
+    def _attempt(self, move: Callable[[File, Tensor], None], event: torch.cuda.Event | None, file: File) -> str | None:
+        try:
+            if event:
+                event.synchronize()
+            with self._lane() as staging:
+                move(file, staging)
+        except Exception as error:  # whatever it is, the scheduler must not wait for ever
+            return getattr(error, "strerror", None) or str(error) or repr(error)
+        return None
+
+    @contextmanager
+    def _lane(self) -> Iterator[Tensor]:
+        """Pinned memory, and a stream whose copies wait for no step."""
+        staging, stream = lane = self.lanes.get()
+        try:
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                yield staging
+        finally:
+            self.lanes.put(lane)
+
+    def _pieces(self, file: File) -> Iterator[Tensor]:
+        return (piece for place, number in file.parts for piece in self.pools[place][number].split(PIECE_BYTES))
+
+    def _write(self, file: File, staging: Tensor) -> None:
+        crc = zlib.crc32(file.name.encode())
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)  # in case the cache was cleared by deleting it
+        with replacing(self.folder / file.name) as target:
+            target.write(MAGIC)
+            for piece in self._pieces(file):
+                data = staging[: len(piece)].copy_(piece).numpy().data
+                crc = zlib.crc32(data, crc)
+                target.write(data)
+            target.write(crc.to_bytes(CRC_BYTES))
+
+    def _read(self, file: File, staging: Tensor) -> None:
+        crc = zlib.crc32(file.name.encode())
+        with (self.folder / file.name).open("rb") as source:
+            whole = source.read(len(MAGIC)) == MAGIC
+            for piece in self._pieces(file):
+                data = staging[: len(piece)].numpy().data
+                whole &= source.readinto(data) == len(data)
+                crc = zlib.crc32(data, crc)
+                piece.copy_(staging[: len(piece)])
+            if not whole or source.read(CRC_BYTES + 1) != crc.to_bytes(CRC_BYTES):
+                raise ValueError("the file is damaged")

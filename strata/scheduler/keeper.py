@@ -1,0 +1,156 @@
+"""Moves prefixes between the cache in memory and the one on disk. No step waits for it.
+
+Writes go a few files at a time, since what is being written cannot be evicted. A load goes straight into the pages and
+the slot of the sequence that wants it.
+"""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import accumulate, count
+
+from strata.cache.disk import DiskCache, position_of
+from strata.cache.prefix import RECENT_CHECKPOINTS, PrefixCache
+from strata.cache.tree import Checkpoint, Node, match
+from strata.messages import Disk, File, Place, Ready, Transfer, Transferred
+from strata.scheduler.sequence import Sequence
+
+LEAST_TOKENS = 256  # fewer are computed as soon as they are read
+DELAY_SECONDS = 30.0  # so that a busy conversation is not written at every turn
+MOST_WAITING, FILES_AT_ONCE = 256, 16
+LOOSE_END = 16  # tokens at the end of a prompt that the next turn may spell otherwise
+
+Entry = tuple[str, Node, Checkpoint | None]  # a file, and where its content is
+
+
+@dataclass(eq=False)
+class Saving:
+    tokens: list[int]
+    stem: int  # a later sequence that shares so many tokens takes this one's place
+    due: float
+    entries: deque[Entry] | None = None  # still to write, once it has begun
+    names: list[str] = field(default_factory=list)
+
+    def is_continued_by(self, tokens: list[int]) -> bool:
+        ends = (slice(max(0, self.stem - LOOSE_END), self.stem), slice(self.stem))  # most differ at the first
+        return self.entries is None and self.stem > 0 and all(self.tokens[each] == tokens[each] for each in ends)
+
+
+class Keeper:
+    def __init__(self, ready: Ready, disk: Disk, cache: PrefixCache) -> None:
+        self.cache, self.disk, self.page_tokens = cache, DiskCache(ready, disk), ready.page_tokens
+        self.savings: deque[Saving] = deque()  # in the order that they are due
+        self.last_in_slot: dict[int, list[int]] = {}
+        self.numbers = count()
+        self.unsent: list[Transfer] = []
+        self.writing: Transfer | None = None
+        self.loading: dict[int, Sequence] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.savings or self.writing or self.disk.deleted)
+
+    def note(self, sequence: Sequence) -> None:
+        """It has left its slot, and is in the cache."""
+        self.last_in_slot[sequence.slot] = tokens = sequence.tokens[: sequence.reusable]
+        if len(tokens) < LEAST_TOKENS or not sequence.request.reuse:
+            return
+        stem = min(len(tokens), len(sequence.request.prompt)) - LOOSE_END
+        if earlier := next((each for each in self.savings if each.is_continued_by(tokens)), None):
+            earlier.tokens, earlier.stem = tokens, stem
+        elif len(self.savings) < MOST_WAITING:
+            self.savings.append(Saving(tokens, stem, time.monotonic() + DELAY_SECONDS))
+
+    def save_now(self, tokens: list[int]) -> Saving:
+        """It leaves `savings` when it is done, whether it worked or not."""
+        begun = sum(each.entries is not None for each in self.savings)
+        self.savings.insert(begun, saving := Saving(tokens, 0, 0))
+        return saving
+
+    def hurry(self) -> None:
+        for saving in self.savings:
+            saving.due = 0
+
+    def erase(self, tokens: list[int]) -> None:
+        """From memory and disk, but for a start that the cache in memory knows others to share."""
+        shared, stored = self.cache.erase(tokens), self.disk.lookup(tokens, len(tokens))
+        self.disk.remove(list(self.disk.page_names(tokens, len(tokens)))[shared // self.page_tokens :])
+        self.disk.remove(name for position, name in stored.states.items() if position > shared)
+
+    def load(self, sequence: Sequence) -> None:
+        """If the disk has more of it than it has just got from memory."""
+        stored = self.disk.lookup(sequence.tokens, len(sequence.tokens) - 1, sequence.computed)
+        if stored.length <= sequence.computed:
+            return
+        sequence.scheduled = sequence.saved_at = stored.length
+        sequence.loading, sequence.spans_in_flight = True, 1
+        pages = [[(Place.PAGE, page)] for page in sequence.pages]
+        files = list(map(File, stored.pages, pages))[sequence.computed // self.page_tokens :]
+        if stored.states:  # first, as the largest
+            files.insert(
+                0, File(stored.states[stored.length], [*pages[len(stored.pages)], (Place.SLOT, sequence.slot)])
+            )
+        self.disk.use(stored.names)
+        self.unsent.append(transfer := Transfer(next(self.numbers), True, files))
+        self.loading[transfer.number] = sequence
+
+    def take_transfers(self, headroom: int) -> list[Transfer]:
+        """For the next step. Writing leaves `headroom` pages available."""
+        disk = self.disk
+        if not self.writing and ((files := self._next_files(headroom)) or disk.deleted or disk.used):
+            disk.make_room(sum(disk.size_of(file.name) for file in files))
+            self.writing = Transfer(next(self.numbers), False, files, disk.deleted, list(disk.used))
+            self.unsent.append(self.writing)
+            disk.deleted, disk.used = [], {}
+        transfers, self.unsent = self.unsent, []
+        return transfers
+
+    def complete(self, done: Transferred) -> Sequence | None:
+        """Returns the sequence that waited for it, if any."""
+        if done.number in self.loading:
+            self.disk.remove(done.failed)
+            return self.loading.pop(done.number)
+        assert self.writing
+        for file in self.writing.files:
+            self.cache.unpin(file.parts)
+            if file.name not in done.failed:
+                self.disk.add(file.name, self.disk.size_of(file.name))
+        if done.failed:  # the rest would be of no use without it
+            self.savings[0].entries = deque()
+        self.writing = None
+        return None
+
+    def _next_files(self, headroom: int) -> list[File]:
+        files: list[File] = []
+        while self.savings and (saving := self.savings[0]).due <= time.monotonic():
+            if saving.entries is None:
+                saving.entries = self._plan(saving)
+            while saving.entries and len(files) < FILES_AT_ONCE and self.cache.available > headroom:
+                name, node, checkpoint = saving.entries.popleft()
+                if name in self.disk.files:
+                    continue
+                if parts := self.cache.pin(node, checkpoint):
+                    files.append(File(name, parts))
+                elif not checkpoint:  # evicted meanwhile
+                    saving.entries.clear()
+            if files or saving.entries:
+                break
+            self.disk.use(self.savings.popleft().names)
+        return files
+
+    def _plan(self, saving: Saving) -> deque[Entry]:
+        """As much of its start as fits the disk. Of its checkpoints, the latest, and the first: a system prompt's."""
+        disk, tokens, size = self.disk, saving.tokens, self.page_tokens
+        found = match(self.cache.root, tokens, len(tokens), size)
+        pages = list(disk.page_names(tokens, found.length))
+        entries: list[Entry] = [(name, node, None) for name, node in zip(pages, found.nodes, strict=False)]
+        for each in reversed(found.checkpoints[:1] + found.checkpoints[1:][-RECENT_CHECKPOINTS:]):
+            index = (each.position - 1) // size
+            entries.insert(index, (disk.state_name(pages, tokens, each.position), found.nodes[index], each))
+        totals = accumulate(disk.size_of(name) for name, *_ in entries)
+        entries = [entry for entry, total in zip(entries, totals, strict=True) if total <= disk.disk.limit]
+        while disk.recurrent and entries and not position_of(entries[-1][0]):
+            entries.pop()
+        saving.names = [name for name, *_ in entries]
+        disk.use(saving.names)
+        return deque(entries)

@@ -1,0 +1,97 @@
+import errno
+import os
+import shutil
+from queue import SimpleQueue
+
+import pytest
+import torch
+
+from strata.errors import StrataError
+from strata.messages import File, Place, Transfer
+from strata.runner import store
+from tests.backends import HAS_GPU
+from tests.driver import start
+
+NAME, OTHER = (f"{digit * 32}-9.state" for digit in "ab")
+
+
+class Shelf:
+    def __init__(self, folder, device="cpu"):
+        devices = dict(zip(Place, (device, "cpu", device, "cpu"), strict=True))
+        sizes = dict(zip(Place, (300, 300, 1000, 1000), strict=True))
+        self.pools = {p: torch.randint(256, (2, sizes[p]), dtype=torch.uint8, device=devices[p]) for p in Place}
+        self.store, self.answers = store.Store(folder, 10**6, "id", self.pools), SimpleQueue()
+        self.store.report = self.answers.put
+
+    def failures(self, load, name=NAME, **more):
+        parts = [(Place.PAGE, 1), (Place.SLOT, 0)] if load else [(Place.PAGE, 0), (Place.CHECKPOINT, 1)]
+        self.store.start(Transfer(0, load, [File(name, parts)], **more))
+        return self.answers.get(timeout=60).failed
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(store, "PIECE_BYTES", 256)
+
+
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * HAS_GPU])
+def test_a_file_comes_back_as_it_was_written(tmp_path, device):
+    first, second = Shelf(tmp_path, device), Shelf(tmp_path, device)
+    assert first.failures(load=False) == second.failures(load=True) == []
+    assert torch.equal(second.pools[Place.PAGE][1], first.pools[Place.PAGE][0])
+    assert torch.equal(second.pools[Place.SLOT][0].cpu(), first.pools[Place.CHECKPOINT][1])
+
+
+def test_a_start_lists_the_files_by_last_use_and_removes_only_partial_ones(tmp_path):
+    shelf = Shelf(tmp_path)
+    shelf.failures(False)
+    shelf.failures(False, OTHER)
+    shelf.failures(True, used=[OTHER, NAME])
+    for name in "notes.txt", ".strata-partial-x":
+        (shelf.store.folder / name).touch()
+    assert Shelf(tmp_path).store.disk.files == [(name, shelf.store.disk.state_bytes) for name in (OTHER, NAME)]
+    assert sorted(os.listdir(shelf.store.folder)) == [NAME, OTHER, "notes.txt"]
+
+
+DAMAGE = {
+    "flipped bit": lambda data: data[:500] + bytes([data[500] ^ 1]) + data[501:],
+    "cut": lambda data: data[:700],
+    "longer": lambda data: data + b"\0",
+    "later version": lambda data: data.replace(b"cache 1", b"cache 2"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_is_noticed(tmp_path, damage):
+    (shelf := Shelf(tmp_path)).failures(False)
+    file = shelf.store.folder / NAME
+    shutil.copy(file, file.with_name(OTHER))
+    file.write_bytes(DAMAGE[damage](file.read_bytes()))
+    assert shelf.failures(True) + shelf.failures(True, OTHER) == [NAME, OTHER]
+
+
+def test_a_full_disk_leaves_no_file_and_one_warning(tmp_path, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    shelf = Shelf(tmp_path)
+    monkeypatch.setattr(shelf.store, "_pieces", full)
+    assert shelf.failures(False) == shelf.failures(False) == [NAME] and not os.listdir(shelf.store.folder)
+    assert ["No space left" in message for message in caplog.messages] == [True]
+
+
+def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StrataError, match="--slot-save-path"):
+        Shelf(tmp_path / "file")
+
+
+def test_files_are_tied_to_the_weights_and_the_back_end(tiny, tmp_path):
+    def identity(path, name="cpu", **more):
+        return start(path, name, slot_save_path=str(tmp_path), **more).ready.disk.identity
+
+    path = tiny("qwen35")[1]
+    edited = tmp_path / "edited.gguf"
+    edited.write_bytes(path.read_bytes()[:-40] + b"\1" * 40)
+    assert identity(path) == identity(path, slots=2, context=512)
+    assert len({identity(path), identity(edited), identity(path, "reference")}) == 3
