@@ -104,13 +104,13 @@ class PictureReader:
         with self._decoders:
             try:
                 with opened(part.data or "") as image:
-                    outcome: Outcome = self._fit(upright_rgb(image))
+                    outcome: Outcome = self.fit(upright_rgb(image))
             except Unreadable as error:
                 outcome = str(error)
         self.memo.put(key, outcome)
         return outcome
 
-    def _fit(self, image: Image.Image) -> Picture:
+    def fit(self, image: Image.Image) -> Picture:
         rows, columns = self.projector.grid(*image.size)
         width, height = columns * self.projector.side, rows * self.projector.side
         if image.width > width or image.height > height or not self.projector.kind.enlarges:

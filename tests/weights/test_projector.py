@@ -1,12 +1,9 @@
 """The size rules against transformers' processors, and the search for a model's projector."""
 
-import ast
 import math
 import random
-from pathlib import Path
 
 import pytest
-import transformers
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from strata.errors import StrataError
@@ -15,6 +12,7 @@ from strata.weights.projector import Projector
 from strata.weights.reader import open_model
 from strata.weights.repository import Repository
 from tests.pictures import MARKERS, bare_projector, write_keys
+from tests.vision.references import needs_nemotron, nemotrons_functions
 
 RANDOM = random.Random(0)
 SIZES = [(round(2 ** RANDOM.uniform(0, 13)), round(2 ** RANDOM.uniform(0, 13))) for _ in range(5000)]
@@ -26,21 +24,16 @@ def projector(tmp_path):
     return lambda *args, **keys: Projector(open_model(bare_projector(tmp_path / "mmproj.gguf", *args, **keys)))
 
 
-def nemotrons_rule():
-    """Its module cannot be imported without torchvision."""
-    file = Path(transformers.__file__).parent / "models/nemotron_h_omni/image_processing_nemotron_h_omni.py"
-    if not file.exists():
-        pytest.skip("this transformers has no Nemotron Omni")
-    functions = [node for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef)]
-    exec(compile(ast.Module(functions, []), file, "exec"), names := {"math": math})
-    return names["get_patch_grid_size"]
-
-
+@needs_nemotron
 @pytest.mark.parametrize("tokens", [None, (4, 400)])
 def test_nemotrons_grid_is_that_of_transformers(projector, tokens):
-    ours, theirs, (least, most) = projector("nemotron_omni", tokens=tokens), nemotrons_rule(), tokens or (256, 3328)
+    ours, theirs, (least, most) = (
+        projector("nemotron_omni", tokens=tokens),
+        nemotrons_functions(),
+        tokens or (256, 3328),
+    )
     for width, height in SIZES:
-        rows, columns = theirs(height, width, 16, 2, 4 * least, 4 * most)
+        rows, columns = theirs["get_patch_grid_size"](height, width, 16, 2, 4 * least, 4 * most)
         assert ours.grid(width, height) == (rows // 2, columns // 2)
 
 
