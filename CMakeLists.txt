@@ -14,7 +14,7 @@ set(src strata/kernels/cpu/src)
 nanobind_add_module(
   _native NOMINSIZE
   ${src}/attention.cpp ${src}/module.cpp ${src}/pool.cpp ${src}/products.cpp ${src}/rowwise.cpp ${src}/sampler.cpp
-  ${src}/recurrence.cpp ${src}/placement.cpp ${src}/dispatcher.cpp
+  ${src}/recurrence.cpp ${src}/streams.cpp ${src}/blocks.cpp ${src}/placement.cpp ${src}/dispatcher.cpp
 )
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -1,5 +1,6 @@
 """One layer's routed experts, wherever they are."""
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -22,10 +23,12 @@ class Experts:
     home: Home
     drafts = False  # runs by itself, and not right after the layer before it
 
-    def __init__(self, stored: list[StoredTensor], activation: Activation, used: int, guess: Guess) -> None:
+    def __init__(
+        self, stored: list[StoredTensor], activation: Activation, used: int, guess: Guess, limit: float = math.inf
+    ) -> None:
         """`stored` is the gate, if there is one, then up and down. `guess` routes an earlier layer's input."""
         self.stored, self.activation, self.used, self.guess = stored, activation, used, guess
-        self.count = stored[0].shape[0]
+        self.count, self.limit = stored[0].shape[0], limit
 
     def start(self, x: Activations, ids: Tensor, weights: Tensor, hint: Activations, batch: Batch) -> Finish:
         """The CPU may work until the result is asked for: (rows, parts, width). `hint` is the router's input."""
@@ -34,7 +37,7 @@ class Experts:
     def over(self, data: list[Tensor]) -> ExpertWeights:
         """These experts' matrices, with their bytes in `data`."""
         *gate, up, down = (Weight.of(each, own) for each, own in zip(self.stored, data, strict=True))
-        return ExpertWeights(gate[0] if gate else None, up, down, self.activation)
+        return ExpertWeights(gate[0] if gate else None, up, down, self.activation, self.limit)
 
     def settle(self, kernels: Kernels, data: list[Tensor]) -> None:
         """All on the layer's own device."""

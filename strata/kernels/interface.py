@@ -1,9 +1,11 @@
 """The operations that models are written in. `reference.py` defines what each one computes.
 
 Tensors are contiguous, and float32 or int32 unless said otherwise. No operation reads a tensor's values in Python,
-so that a whole step can be recorded and replayed.
+so that a whole step can be recorded and replayed. A "strided" tensor may be some of the columns of a wider one.
 """
 
+import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ T = TypeVar("T")
 PAGE_TOKENS = 64
 CONVOLUTION_TAPS = 4
 WINDOW = 1 + MAX_DRAFTS  # rows, at most
+NOT_A_NUMBER = -2  # the token drawn from logits that hold a NaN
 MATCHES = range(2, MAX_MATCH + 1)  # the lengths that `look_up` tells apart
 
 
@@ -61,6 +64,7 @@ class Activation(IntEnum):
     SWIGLU = 0  # silu(gate) * up
     RELU2 = 1  # max(up, 0)²
     IDENTITY = 2
+    SILU = 3
 
     @property
     def gated(self) -> bool:
@@ -73,6 +77,7 @@ class ExpertWeights:
     up: Weight
     down: Weight  # (experts, width, inner)
     activation: Activation
+    limit: float = math.inf  # as in `activate`
 
     @property
     def matrices(self) -> tuple[Weight, ...]:
@@ -95,14 +100,83 @@ class Heads:
     axes: Tensor | None = None  # (pairs,): the column of `Batch.offsets` that each pair adds to the position
 
 
+class Recent(NamedTuple):
+    """A value for each of a sequence's last tokens. Both tensors are strided, and of one type.
+
+    The ring is longer than the readers reach by WINDOW, so rejected drafts overwrite nothing that counts.
+    """
+
+    fresh: Tensor  # (rows, width): of this step
+    ring: Tensor  # (slots, length, width): of earlier steps, position p at p % length
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How each block of tokens becomes one key: their mean, or with `bias` a softmax over them in each channel.
+
+    With `bias`, a token has values and then as many logits. If it has twice a key's size of each, blocks overlap: a key
+    pools its own block's second halves with the first halves of the block before.
+    """
+
+    norm: Tensor  # (size,)
+    bias: Tensor | None = None  # (tokens, values), added to the logits
+
+
+class Blocks(NamedTuple):
+    """A key for each complete block of tokens. It lies in the page of the block's last token."""
+
+    tokens: int
+    pages: Tensor  # float16 (pages, ceil(PAGE_TOKENS / tokens) * size), with any stride between pages
+    chosen: Tensor | None = None  # from `select`; None is all
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Attention in which one row is the key and the value of every head, and results are turned back."""
+
+    heads: Heads
+    sinks: Tensor  # (queries,): a logit that takes part in each head's softmax, and has no value
+    window: int  # the tokens that a row sees one by one, itself included
+    groups: int  # of heads, each with an output projection of its own
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """From logits to how a layer reads the residual streams, and how they are written."""
+
+    scales: Tensor  # for each logit: a stream's share in the input, its gain, then (source, target) for their mix
+    bias: Tensor
+    eps: float
+    iterations: int  # of Sinkhorn's. With 0, there are only the shares
+
+
+@dataclass(frozen=True)
+class Ngrams:
+    """The hashes of a token with those before it: 2-grams, then 3-grams and so on, each by equally many heads."""
+
+    multipliers: Tensor  # int64 (longest n-gram,), the newest token's first
+    sizes: Tensor  # (heads,)
+    starts: Tensor  # (heads,)
+    boundary: int  # this token stands for all that are before it, or before the start
+
+
+class Score(IntEnum):
+    """What a router makes of an expert's logit."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    ROOT_SOFTPLUS = 2
+
+
 @dataclass(frozen=True)
 class Routing:
     experts: int
     used: int
-    sigmoid: bool = False  # an expert's score is the sigmoid of its logit, and otherwise its softmax
-    bias: Tensor | None = None  # added to sigmoid scores for choosing, but not for weighting
+    score: Score = Score.SOFTMAX
+    bias: Tensor | None = None  # added to the scores for choosing, but not for weighting; not with softmax
     normalised: bool = True  # the chosen scores are divided by their sum; always so with softmax
     scale: float = 1.0
+    table: Tensor | None = None  # (vocab, used): each token's experts, whatever their scores
 
 
 @dataclass(frozen=True)
@@ -126,6 +200,7 @@ class Recurrence:
     skip: Tensor | None  # (heads,): Mamba-2 adds this much of a value to the output
     norm: Tensor  # (heads * value_size,). Mamba-2 gates, then norms each group; DeltaNet norms each head, then gates
     eps: float
+    sigmoid_gate: bool = False  # and otherwise its SiLU
 
     @property
     def width(self) -> int:
@@ -204,6 +279,11 @@ class Kernels(ABC):
         """Loads a matrix that only `embed` reads, a few rows at a time."""
         return self.place(stored)[0]
 
+    def map_table(self, stored: StoredTensor) -> Weight:
+        """For a table that only `fetch` reads. It stays in its file."""
+        with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
+            return Weight.of(stored, torch.from_numpy(stored.data))
+
     def compile(self, steps: Callable[[], object]) -> None:  # noqa: B027
         """Readies the kernels that `steps` would run, without running them. Most back ends have nothing to do."""
 
@@ -224,6 +304,10 @@ class Kernels(ABC):
         """(rows, width)."""
 
     @abstractmethod
+    def fetch(self, table: Weight, ids: Tensor) -> Callable[[], Tensor]:
+        """Starts to read rows of a mapped table. Other work may go on until they are asked for: (ids, width)."""
+
+    @abstractmethod
     def norm(
         self,
         residual: Tensor,
@@ -238,16 +322,64 @@ class Kernels(ABC):
 
         An update is (rows, width), or (rows, parts, width) with parts still to be added up.
         With `pick`, only those rows are returned, -1 giving any finite row, and the residual is left as it was.
-        If `centred`, the mean is taken out before the norm.
+        If `centred`, the mean is taken out before the norm. The residual is strided.
         """
 
     @abstractmethod
-    def pair(
-        self, x: Tensor, hidden: Activations, before: Tensor, norms: Tensor, eps: float, batch: Batch
-    ) -> Activations:
-        """The RMS norm of each row of x, and beside it that of the previous row of `hidden`. `norms` is (2, width).
+    def merge(
+        self,
+        streams: Tensor,
+        weight: Tensor,
+        eps: float,
+        together: bool,
+        updates: tuple[Tensor, ...] = (),
+        shares: Tensor | None = None,
+        pick: Tensor | None = None,
+    ) -> tuple[Tensor, Activations]:
+        """`norm` for a residual of several streams. Returns new streams, and their RMS norm: of each, or `together`.
 
-        A span's first row takes its slot's row of `before`, which may have any stride.
+        `weight` is (streams, width), and `streams` (rows, streams, width), or (rows, width) if all are the same.
+        `shares` is strided. Its first columns are logits: each stream takes twice their sigmoid times the updates.
+        Any further columns are a (source, target) matrix that mixes the streams first.
+        """
+
+    @abstractmethod
+    def blend(self, normed: Activations, gates: Tensor, streams: int) -> Activations:
+        """Scales each value by the sigmoid of its gate, and adds up the streams."""
+
+    @abstractmethod
+    def collapse(
+        self, streams: Tensor, logits: Tensor, mixing: Mixing, weight: Tensor, eps: float
+    ) -> tuple[Activations, Tensor]:
+        """The RMS norm of a weighted sum of the streams, and the `shares` for the next `merge`."""
+
+    @abstractmethod
+    def hash_ngrams(self, tokens: Recent, ngrams: Ngrams, batch: Batch) -> Tensor:
+        """(rows * heads,) rows of the table."""
+
+    @abstractmethod
+    def gate_values(self, pairs: Tensor, queries: Activations, norms: Tensor, eps: float) -> Tensor:
+        """Each stream takes the value as far as its query agrees with its key. Returns that, and beside it its norm.
+
+        A row of `pairs` is a key for each stream, then the value. `norms` is (2, streams, width): for keys and results.
+        """
+
+    @abstractmethod
+    def add_convolved(self, streams: Tensor, x: Tensor, normed: Recent, taps: Tensor, gap: int, batch: Batch) -> None:
+        """Adds x, which is strided, and the SiLU of a causal convolution whose taps are `gap` tokens apart."""
+
+    @abstractmethod
+    def remember(self, recent: Recent, batch: Batch) -> None:
+        """Writes this step's values to the ring, once all have read it."""
+
+    @abstractmethod
+    def pair(
+        self, x: Tensor, hidden: Activations | None, before: Tensor, norms: Tensor, eps: float, batch: Batch
+    ) -> Activations:
+        """The RMS norm of each row of x, and beside it that of the previous row of `hidden`: a row for each stream.
+
+        `norms` is (1 + streams, width). A span's first row takes its slot's row of `before`, which may have any stride.
+        Spans of one row need no `hidden`.
         """
 
     @abstractmethod
@@ -259,18 +391,54 @@ class Kernels(ABC):
         """(rows, outputs of all weights, side by side)."""
 
     @abstractmethod
-    def activate(self, x: Tensor, activation: Activation, gates: Tensor | None = None) -> Activations:
-        """A gated activation reads the gate from the first half of each row. x may be in parts, like an update.
+    def linear_apart(self, xs: Sequence[Activations], weights: tuple[Weight, ...]) -> Tensor:
+        """Likewise, but each weight has its own input."""
 
+    @abstractmethod
+    def activate(
+        self, x: Tensor, activation: Activation, gates: Tensor | None = None, limit: float = math.inf
+    ) -> Activations:
+        """A gated activation reads the gate from the first half of each row. x is strided, or in parts like an update.
+
+        The gate is at most `limit`, and what it gates lies within ±`limit`.
         With `gates` (rows, any), each row is scaled by the sigmoid of its last column there.
         """
 
     @abstractmethod
-    def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, batch: Batch) -> Activations:
+    def attend(
+        self, qkv: Tensor, heads: Heads, pages: Tensor, batch: Batch, blocks: Blocks | None = None
+    ) -> Activations:
         """Turns queries and keys, stores keys and values, and attends causally. May overwrite `qkv`.
 
         `pages` is float16 (pages, 2 * heads.keys * PAGE_TOKENS * heads.size), with any stride between pages and the
         back end's own order inside one. Places never written hold finite values. Padding rows give finite values.
+        As int8, a page has 17 bytes for each 16 of those: codes, and a float16 scale for each 32 channels.
+        With `blocks`, a row sees only the tokens of its chosen blocks, and those after the last complete block.
+        """
+
+    @abstractmethod
+    def pool(
+        self, x: Recent, pooling: Pooling, heads: Heads, blocks: Blocks, batch: Batch, offsets: Recent | None = None
+    ) -> None:
+        """Stores the key of each block that a row completes: pooled, normed, and turned as its first token would be."""
+
+    @abstractmethod
+    def select(
+        self, queries: Tensor, weights: Tensor | None, heads: Heads, blocks: Blocks, count: int, batch: Batch
+    ) -> Tensor:
+        """(rows, count): each row's best complete blocks, in rising order. With fewer, the rest are undefined.
+
+        A block scores the weighted sum, over the heads, of the ReLU of query times key. Ties go to the earlier block.
+        Both tensors are strided. Queries are normed and turned as in `attend`.
+        """
+
+    @abstractmethod
+    def attend_latent(
+        self, queries: Tensor, keys: Tensor, layer: Latent, ring: Tensor, blocks: Blocks | None, batch: Batch
+    ) -> list[Activations]:
+        """Norms and turns, attends over the window and the blocks' keys, and writes to the float16 ring of a Recent.
+
+        Both inputs are strided. Returns each group's result, or none without queries. Padding gives finite values.
         """
 
     @abstractmethod
@@ -290,7 +458,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each row's experts, best first, and their weights. Padding gets the id -1. Extra columns are ignored."""
+        """Each row's experts, best first, and their weights. Padding gets the id -1. Extra columns are ignored.
+
+        An expert that a table names again gets the id -1 there, and all its weight in the first place.
+        """
 
     @abstractmethod
     def experts(self, x: Activations, ids: Tensor, weights: Tensor, experts: ExpertWeights) -> Tensor:
@@ -301,6 +472,7 @@ class Kernels(ABC):
         """Draws a token for each of `batch.outputs`, -1 for padding, and notes it in `sequences`.
 
         A window's rows count up to the first that draws a stop token, or anything but the next draft. The rest give -1.
+        Logits that hold a NaN give NOT_A_NUMBER, which ends the sequence as a stop token does.
         """
 
     @abstractmethod

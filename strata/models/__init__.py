@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from strata.kernels.interface import Kernels
+from strata.models.deepseek4 import deepseek4, deepseek4_mtp
 from strata.models.layers.decoder import Decoder
 from strata.models.layers.mtp import Mtp
 from strata.models.llama import llama
 from strata.models.loader import Count, Loader, Size
 from strata.models.nemotron_h import nemotron_h, nemotron_h_mtp
+from strata.models.qwen4exp import qwen4exp, qwen4exp_mtp
 from strata.models.qwen35 import qwen35, qwen35_mtp
 from strata.weights.stored import ModelFile
 
@@ -18,24 +20,30 @@ FAMILIES: dict[str, Callable[[Loader], Decoder]] = {
     "nemotron_h_moe": nemotron_h,
     "qwen35": qwen35,
     "qwen35moe": qwen35,
+    "qwen4exp": qwen4exp,
+    "deepseek4": deepseek4,
 }
 MTP_BLOCKS: dict[str, Callable[[Loader, int, Decoder], Mtp]] = {
     "nemotron_h": nemotron_h_mtp,
     "nemotron_h_moe": nemotron_h_mtp,
     "qwen35": qwen35_mtp,
     "qwen35moe": qwen35_mtp,
+    "qwen4exp": qwen4exp_mtp,
+    "deepseek4": deepseek4_mtp,
 }
+DSPARK = ("dflash", "deepseek4-dspark")
 
 
-def open_loader(file: ModelFile, kernels: Kernels, window: int = 1) -> Loader:
-    load = Loader(file, kernels, window)
+def open_loader(file: ModelFile, kernels: Kernels, window: int = 1, kv_bits: int = 16) -> Loader:
+    load = Loader(file, kernels, window, kv_bits)
+    load.require(load.architecture not in DSPARK, "it is a DSpark draft head, which is not supported; use an MTP file")
     known = ", ".join(FAMILIES)
     load.require(load.architecture in FAMILIES, f"the architecture {load.architecture!r} is not among: {known}")
     return load
 
 
-def load_model(file: ModelFile, kernels: Kernels, window: int = 1) -> Decoder:
-    load = open_loader(file, kernels, window)
+def load_model(file: ModelFile, kernels: Kernels, window: int = 1, kv_bits: int = 16) -> Decoder:
+    load = open_loader(file, kernels, window, kv_bits)
     model = FAMILIES[load.architecture](load)
     load.finish()
     return model
@@ -61,7 +69,7 @@ def check_draft_file(draft: Loader, main: Loader) -> None:
 
 def load_mtp(load: Loader, trunk: Decoder) -> Mtp:
     """Its experts join the trunk's."""
-    index = load.config.get("block_count", Count) - 1
+    index, load.kv_bits = load.config.get("block_count", Count) - 1, trunk.kv_bits
     load.unused = {name: None for name in load.tensors if name.startswith(f"blk.{index}.")}
     mtp = MTP_BLOCKS[load.architecture](load, index, trunk)
     load.finish()

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from strata.kernels.interface import Activation, Activations, Batch, Heads, Routing
 from strata.models.layers.attention import Attention, rope_frequencies
-from strata.models.layers.decoder import Decoder, Layer, Scales
+from strata.models.layers.decoder import Decoder, Layer, Scales, pre_norm_decoder
 from strata.models.layers.mlp import Mlp
 from strata.models.layers.moe import Router, load_experts
 from strata.models.loader import Count, Loader, Positive
@@ -38,4 +38,4 @@ def llama(load: Loader) -> Decoder:
         config.get(f"{name}_scale", float, 0.0) or 1.0 for name in ("embedding", "residual", "logit")
     )
     eps = config.get("attention.layer_norm_rms_epsilon", Positive)
-    return Decoder(load, layers, eps, Scales(embedding, residual, 1 / logits))
+    return pre_norm_decoder(load, layers, eps, Scales(embedding, residual, 1 / logits))

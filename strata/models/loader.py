@@ -22,9 +22,9 @@ Positive = Annotated[float, Meta(gt=0)]
 
 
 class Loader:
-    def __init__(self, file: ModelFile, kernels: Kernels, window: int = 1) -> None:
+    def __init__(self, file: ModelFile, kernels: Kernels, window: int = 1, kv_bits: int = 16) -> None:
         """`window` is the most rows that verifying takes."""
-        self.file, self.kernels, self.window = file, kernels, window
+        self.file, self.kernels, self.window, self.kv_bits = file, kernels, window, kv_bits
         self.architecture = Metadata(file.metadata).get("general.architecture", str)
         self.config = Metadata(file.metadata, self.architecture, file.path.name)
         self.tensors = usable_tensors(file, self.architecture)
@@ -61,16 +61,26 @@ class Loader:
                 self.tensors[name] = replace(whole, shape=shape, data=whole.data[..., start : start + count, :])
                 start += count
 
-    def per_layer(self, key: str, index: int, default: Any = REQUIRED) -> int:
-        """A count that may be one for all layers, or a list."""
-        value = self.config.get(key, Size | list[Size], default)
-        self.require(isinstance(value, int) or index < len(value), f"{key} has no entry for layer {index}")
-        return value if isinstance(value, int) else value[index]
+    def count(self, key: str, limit: int) -> int:
+        value = self.config.get(key, Count)
+        self.require(value <= limit, f"{key} is {value}, which is over the limit of {limit}")
+        return value
+
+    def per_layer(self, key: str, index: int, default: Any = REQUIRED, kind: Any = Size) -> Any:
+        """A number that may be one for all layers, or a list."""
+        value = self.config.get(key, kind | list[kind], default)
+        self.require(not isinstance(value, list) or index < len(value), f"{key} has no entry for layer {index}")
+        return value[index] if isinstance(value, list) else value
 
     def trunk_layers(self) -> int:
         """The blocks after these are for drafting, and need not be read, if the file has them at all."""
         blocks, drafting = self.config.get("block_count", Count), self.config.get("nextn_predict_layers", Size, 0)
         self.require(drafting < blocks, f"all {blocks} blocks are declared to be for drafting")
+        first = [name for name in self.tensors if name.startswith(f"blk.{blocks - drafting}.")]
+        if first and not any(
+            ".nextn." in name for name in first
+        ):  # some files keep the key, but do not count the block
+            return blocks
         for name in list(self.unused):
             if (match := re.match(r"blk\.(\d{1,9})\.", name)) and blocks - drafting <= int(match[1]) < blocks:
                 del self.unused[name]

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from strata.kernels.interface import Activation, Activations, Batch, Heads, Recurrence, Routing
+from strata.kernels.interface import Activation, Activations, Batch, Heads, Recurrence, Routing, Score
 from strata.models.layers.attention import Attention
-from strata.models.layers.decoder import Decoder, Layer
+from strata.models.layers.decoder import Decoder, Layer, pre_norm_decoder
 from strata.models.layers.mlp import Mlp
 from strata.models.layers.moe import Router, load_experts
-from strata.models.layers.mtp import Mtp
+from strata.models.layers.mtp import Mtp, pre_norm_mtp
 from strata.models.layers.recurrent import Recurrent, load_taps
 from strata.models.loader import Count, Loader, Positive, Size
 
@@ -44,7 +44,7 @@ class Moe(Layer):
         routing = Routing(
             count,
             used,
-            sigmoid=True,
+            score=Score.SIGMOID,
             bias=load.floats(f"{prefix}exp_probs_b.bias", count),
             normalised=config.get("expert_weights_norm", bool, False),
             scale=config.get("expert_weights_scale", float, 0.0) or 1.0,
@@ -96,10 +96,10 @@ def nemotron_h(load: Loader) -> Decoder:
         else:
             layer = mamba(load, prefix, width, eps)
         layers.append((f"{prefix}attn_norm.weight", layer))
-    return Decoder(load, layers, eps)
+    return pre_norm_decoder(load, layers, eps)
 
 
 def nemotron_h_mtp(load: Loader, index: int, trunk: Decoder) -> Mtp:
     """The last norm is centred in llama.cpp and not in vLLM. The choice moves only the acceptance rate."""
     layers = attention(load, index, trunk.width), feed_forward(load, index, trunk.width)
-    return Mtp(load, f"blk.{index}.", trunk, *layers, centred=True)
+    return pre_norm_mtp(load, f"blk.{index}.", trunk, *layers, centred=True)

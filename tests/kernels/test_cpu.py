@@ -13,7 +13,7 @@ import torch
 
 from strata.errors import StrataError
 from strata.kernels.cpu import CpuKernels, instruction_sets
-from strata.kernels.interface import PAGE_TOKENS, Activation, Activations, ExpertWeights, Heads, Routing
+from strata.kernels.interface import PAGE_TOKENS, Activation, Activations, ExpertWeights, Heads, Routing, Score
 from strata.kernels.reference import ReferenceKernels
 from strata.weights.stored import BLOCK_SIZES, SUPPORTED_TYPES, StoredTensor
 from strata.weights.stored import QuantType as Q
@@ -181,7 +181,7 @@ def test_broken_logits_still_give_tokens_and_experts_that_exist(kernels, value):
     logits, batch = torch.randn(2, 100), make_batch([(0, 0, 1), (1, 0, 1)])
     logits[0], logits[1, ::3] = value, value
     drawn = kernels.sample(logits, batch, make_sequences([([1, 0.5, 0.1, 1, 0, 0], 5)] * 2, 100))
-    routings = Routing(100, 8), Routing(100, 8, True, torch.rand(100))
+    routings = Routing(100, 8), Routing(100, 8, Score.SIGMOID, torch.rand(100))
     for chosen in (drawn, *(kernels.route(logits, routing, batch)[0] for routing in routings)):
         assert ((chosen >= 0) & (chosen < 100)).all()
 

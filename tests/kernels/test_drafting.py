@@ -95,16 +95,22 @@ def test_look_up(kernels, text, expected):  # noqa: F811
         assert sequences.proposals.tolist() == [[0] * WINDOW, expected]
 
 
-@pytest.mark.parametrize(("width", "count"), [(64, 2), (48, 2), (64, 20)])
-def test_pair_keep_and_the_centred_norm(kernels, width, count):  # noqa: F811
+@pytest.mark.parametrize(("width", "count", "streams"), [(64, 2, 1), (48, 2, 2), (64, 20, 1), (32, 3, 4)])
+def test_pair_keep_and_the_centred_norm(kernels, width, count, streams):  # noqa: F811
     batch, sequences = make_batch([(2, 0, 3), (0, 0, count), (-1, 0, 1)], windows=1), make_sequences(SETTINGS[:3], 8)
     sequences.kept.fill_(2)
-    inputs, results = (*torch.randn(2, count + 4, width) + 1, torch.randn(3, 128), torch.rand(2, width)), []
+    wide, results = streams * width, []
+    inputs = (
+        torch.randn(count + 4, width),
+        torch.randn(count + 4, wide) + 1,
+        torch.randn(3, 160),
+        torch.rand(wide + width),
+    )
     for each in (kernels, REFERENCE):
         x, hidden, before, norms, where, state = moved((*inputs, batch, sequences), each)
-        hidden = each.norm(hidden, norms[0], 1e-5, centred=True)
-        pairs = each.pair(x, hidden, before[:, :width], norms, 1e-5, where).values[:-1]
-        each.keep(Activations(hidden.values), before[:, :width], where, state)
+        hidden = each.norm(hidden, norms[:wide], 1e-5, centred=True)
+        pairs = each.pair(x, hidden, before[:, :wide], norms.view(-1, width), 1e-5, where).values[:-streams]
+        each.keep(Activations(hidden.values), before[:, :wide], where, state)
         results.append((pairs, before))
     for actual, expected in zip(*results, strict=True):
         assert_close(actual, expected, 2e-3)

@@ -1,11 +1,12 @@
 """Every operation of every fast back end against its plain twin."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
 
-from strata.kernels.interface import PAGE_TOKENS, Activation, Batch, ExpertWeights, Heads, Routing
+from strata.kernels.interface import PAGE_TOKENS, Activation, Batch, ExpertWeights, Heads, Routing, Score
 from strata.weights.stored import SUPPORTED_TYPES
 from strata.weights.stored import QuantType as Q
 from tests.backends import FAST, backend
@@ -27,7 +28,7 @@ def moved(value, kernels):
     if dataclasses.is_dataclass(value):
         return type(value)(*(moved(getattr(value, field.name), kernels) for field in dataclasses.fields(value)))
     if isinstance(value, tuple):
-        return tuple(moved(each, kernels) for each in value)
+        return getattr(value, "_make", tuple)(moved(each, kernels) for each in value)
     return value.to(kernels.device, copy=True) if torch.is_tensor(value) else value
 
 
@@ -112,7 +113,7 @@ def test_norm(kernels, rows, width, parts, pick):
     ("shape", "gated"), [((2, 52), False), ((11, 1536), False), ((3, 5, 64), False), ((9, 52), True)]
 )
 def test_activate(kernels, activation, shape, gated):
-    args = 4 * torch.randn(shape), activation, torch.randn(shape[0], 7) if gated else None
+    args = 4 * torch.randn(shape), activation, torch.randn(shape[0], 7) if gated else None, 3 if gated else math.inf
     assert_close(kernels.activate(*moved(args, kernels)).values, REFERENCE.activate(*args).values, 1e-3)
 
 
@@ -152,16 +153,19 @@ def test_attend_over_a_long_context(kernels):
 
 
 @pytest.mark.parametrize(("experts", "used"), [(32, 8), (5, 2), (512, 22), (3, 3)])
-@pytest.mark.parametrize("kind", ["softmax", "sigmoid", "biased"])
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid", "biased", "root softplus", "table"])
 def test_route(kernels, experts, used, kind):
-    bias = 48 + torch.rand(experts) / 4 if kind == "biased" else None
-    routing = Routing(experts, used, kind != "softmax", bias, normalised=kind != "sigmoid", scale=2.5)
+    bias = 48 + torch.rand(experts) / 4 if kind in ("biased", "root softplus") else None
+    score = {"softmax": Score.SOFTMAX, "sigmoid": Score.SIGMOID, "biased": Score.SIGMOID}.get(kind, Score.ROOT_SOFTPLUS)
+    table = torch.randint(min(experts, 9), (7, used), dtype=torch.int32) if kind == "table" else None
+    routing = Routing(experts, used, score, bias, kind != "sigmoid", 2.5, table)
     logits, batch = torch.randn(4, experts + 1), make_batch([(0, 0, 3), (-1, 0, 1)])
+    batch.tokens.copy_(ints([6, 0, 3, 0]))
     logits[1] = logits[1].round() + 0.5  # ties go to the lower id
     ids, weights = kernels.route(*moved((logits, routing, batch), kernels))
     expected_ids, expected_weights = REFERENCE.route(logits, routing, batch)
     assert torch.equal(ids.cpu(), expected_ids)
-    assert_close(weights[:3], expected_weights[:3], 1e-5)
+    assert_close(weights * (ids >= 0), expected_weights * (expected_ids >= 0), 1e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 4, 70])
@@ -187,7 +191,7 @@ def test_experts(kernels, gate, up, down, width, inner, rows):
     results = []
     for each in (kernels, REFERENCE):
         activation = Activation.RELU2 if gate is None else Activation.SWIGLU
-        experts = ExpertWeights(*(tensor and each.place(tensor)[0] for tensor in stored), activation)
+        experts = ExpertWeights(*(tensor and each.place(tensor)[0] for tensor in stored), activation, 1.0)
         inputs = each.activate(moved(x, each), Activation.IDENTITY)
         results.append(each.experts(inputs, moved(ids, each), moved(weights, each), experts).sum(1))
     assert_close(*results, 3e-3 if up in FLOATS else 3e-2)

@@ -13,6 +13,7 @@ from strata.kernels.interface import Activation, Activations
 MATVEC_ROWS = 32
 SWIGLU = tl.constexpr(Activation.SWIGLU.value)
 RELU2 = tl.constexpr(Activation.RELU2.value)
+SILU = tl.constexpr(Activation.SILU.value)
 
 
 def allocate(rows: int, width: int, few: bool, device: torch.device) -> Activations:
@@ -67,8 +68,18 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == SWIGLU:
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
+
+
+@triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    if float("inf") > LIMIT:
+        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
+    if ACTIVATION == SILU:
+        up = silu(up)
+    elif ACTIVATION == SWIGLU:
         up *= silu(gate)
     elif ACTIVATION == RELU2:
         up *= tl.maximum(up, 0.0)

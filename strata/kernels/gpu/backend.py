@@ -1,5 +1,6 @@
 """The kernel interface on the GPU: allocates results, and picks kernels and grids."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -10,17 +11,22 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
 from strata.kernels.gpu import attention, drafting, gemm, matvec, mma, recurrence, rowwise, sampling
-from strata.kernels.gpu.activations import MATVEC_ROWS, allocate, pointers
+from strata.kernels.gpu.activations import allocate, pointers
+from strata.kernels.gpu.blocks import BlockKernels, keys
 from strata.kernels.gpu.formats import upload
-from strata.kernels.gpu.launcher import Launcher
-from strata.kernels.gpu.tiles import FLOAT_TYPES, Tiles
+from strata.kernels.gpu.latent import LatentKernels
+from strata.kernels.gpu.ngrams import NgramKernels
+from strata.kernels.gpu.rope import geometry
+from strata.kernels.gpu.rowwise import whole_row
+from strata.kernels.gpu.streams import StreamKernels
+from strata.kernels.gpu.tiles import FLOAT_TYPES
 from strata.kernels.interface import (
     Activation,
     Activations,
     Batch,
+    Blocks,
     ExpertWeights,
     Heads,
-    Kernels,
     Recurrence,
     Routing,
     Sequences,
@@ -51,20 +57,7 @@ def stack(weight: Weight) -> Stack:
     return Stack(weight.data, *map(constexpr, (*describe(weight), weight.data.stride(0))))
 
 
-class GpuKernels(Kernels):
-    reads_file_layout = False
-    matvec_rows = MATVEC_ROWS  # up to this many rows, each has the bits that it would have alone
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.launch, self.tiles = Launcher(), Tiles()
-
-    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
-    def activations(self, rows: int, width: int) -> Activations:
-        return allocate(rows, width, rows <= self.matvec_rows, self.device)
-
+class GpuKernels(StreamKernels, NgramKernels, BlockKernels, LatentKernels):
     def place(self, *stored: StoredTensor) -> tuple[Weight, ...]:
         weights = []
         for type, group in groupby(stored, lambda tensor: tensor.type):
@@ -115,25 +108,23 @@ class GpuKernels(Kernels):
         centred: bool = False,
     ) -> Activations:
         rows, width = len(residual if pick is None else pick), len(weight)
-        out, block = self.activations(rows, width), max(128, next_power_of_2(width))
-        parts = tuple(update.numel() // residual.numel() for update in updates)
+        out, parts = self.activations(rows, width), tuple(update.shape[1:-1].numel() for update in updates)
         self.launch(
             rowwise.norm, (rows,), pointers(out), residual, weight, float(eps), updates, float(scale), pick, centred,
-            parts, width, block, num_warps=min(16, block // 128),
+            parts, residual.stride(0), width, **whole_row(width),
         )  # fmt: skip
         return out
 
     def pair(
-        self, x: Tensor, hidden: Activations, before: Tensor, norms: Tensor, eps: float, batch: Batch
+        self, x: Tensor, hidden: Activations | None, before: Tensor, norms: Tensor, eps: float, batch: Batch
     ) -> Activations:
-        (rows, width), block = x.shape, max(128, next_power_of_2(x.shape[1]))
-        aligned = width % 32 == 0  # or blocks of codes would straddle programs
-        out = self.activations(rows, 2 * width) if aligned else Activations(self.empty(rows, 2 * width))
+        streams, width = len(norms) - 1, x.shape[1]
+        out = self.activations(len(x) * streams, 2 * width, width)
         self.launch(
-            drafting.pair, (rows, 2), pointers(out), x, hidden.values, before, norms, float(eps), batch.slots,
-            before.stride(0), width, block, num_warps=min(16, block // 128),
+            drafting.pair, (len(out.values), 2), pointers(out), x, hidden.values if hidden else None, before, norms,
+            float(eps), batch.slots, before.stride(0), streams, width, **whole_row(width),
         )  # fmt: skip
-        return out if aligned else self.activate(out.values, Activation.IDENTITY)
+        return self.completed(out, width)
 
     def keep(self, hidden: Activations, target: Tensor, batch: Batch, sequences: Sequences) -> None:
         width = hidden.values.shape[1]
@@ -152,9 +143,12 @@ class GpuKernels(Kernels):
         return out
 
     def linear(self, x: Activations, weights: tuple[Weight, ...]) -> Tensor:
-        rows, total = len(x.values), sum(weight.outputs for weight in weights)
+        return self.linear_apart([x] * len(weights), weights)
+
+    def linear_apart(self, xs: Sequence[Activations], weights: tuple[Weight, ...]) -> Tensor:
+        rows, total = len(xs[0].values), sum(weight.outputs for weight in weights)
         out, start = self.empty(rows, total), 0
-        for weight in weights:
+        for x, weight in zip(xs, weights, strict=True):
             shape = (total, start, *describe(weight))
             if rows <= self.matvec_rows:
                 tile = self.tiles.matvec(weight, rows)
@@ -174,40 +168,48 @@ class GpuKernels(Kernels):
             start += weight.outputs
         return out
 
-    def activate(self, x: Tensor, activation: Activation, gates: Tensor | None = None) -> Activations:
+    def activate(
+        self, x: Tensor, activation: Activation, gates: Tensor | None = None, limit: float = math.inf
+    ) -> Activations:
         rows, parts, width = len(x), x.shape[1:-1].numel(), x.shape[-1] // (1 + activation.gated)
         out, block = self.activations(rows, width), 128 if rows <= self.matvec_rows else 1024
         self.launch(
             rowwise.activate, (rows, cdiv(width, block)), pointers(out), x, gates,
-            0 if gates is None else gates.shape[1], activation.value, parts, width, block,
+            0 if gates is None else gates.shape[1], activation.value, float(limit), parts, x.stride(-2), width, block,
         )  # fmt: skip
         return out
 
-    def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, batch: Batch) -> Activations:
+    def attend(
+        self, qkv: Tensor, heads: Heads, pages: Tensor, batch: Batch, blocks: Blocks | None = None
+    ) -> Activations:
         rows, width, channels = len(qkv), heads.queries * heads.size, max(16, next_power_of_2(heads.size))
         where = batch.positions, batch.slots
         cache = pages, batch.page_table, pages.stride(0), batch.page_table.stride(0)
         shape = heads.queries, heads.keys, heads.size, channels
         queries, out = self.empty(rows, width, dtype=torch.float16), self.activations(rows, width)
-        pairs, together = 0 if heads.frequencies is None else len(heads.frequencies), max(1, 512 // channels)
+        together = max(1, 512 // channels)
         self.launch(
             attention.rotate_and_store, (rows, cdiv(heads.queries + 2 * heads.keys, together)), queries, qkv,
-            heads.frequencies, heads.norms, float(heads.eps), *where, *cache, *shape, pairs, heads.adjacent_pairs,
-            heads.queries * heads.gated, together,
+            geometry(heads), batch.offsets, *where, *cache, *shape, heads.queries * heads.gated, together,
         )  # fmt: skip
         if not heads.queries:
             return out
 
-        short, gates = rows if rows <= self.matvec_rows else batch.short_rows, qkv if heads.gated else None
-        splits, group = self.tiles.context_splits(heads.keys), max(16, next_power_of_2(heads.queries // heads.keys))
+        # Rows that choose their tokens share none with their neighbours, so each is on its own even in a prompt.
+        few, gates, chosen = rows <= self.matvec_rows, qkv if heads.gated else None, blocks and keys(blocks, batch)
+        short, group = (
+            rows if few or blocks else batch.short_rows,
+            max(16, next_power_of_2(heads.queries // heads.keys)),
+        )
+        splits, block = (1, 1024) if blocks and not few else (self.tiles.context_splits(heads.keys), 128)
         partials = self.empty(short, splits, width), self.empty(short, splits, heads.queries)
         self.launch(
-            attention.attend_rows, (short, heads.keys, splits), *partials, queries, heads.scale, *where, *cache, *shape,
-            splits, group, **self.tiles.attend_rows(channels),
+            attention.attend_rows, (short, heads.keys, splits), *partials, queries, heads.scale, chosen, *where, *cache,
+            *shape, splits, group, **self.tiles.attend_rows(channels),
         )  # fmt: skip
         self.launch(
-            attention.merge_splits, (short, cdiv(width, 128)), pointers(out), *partials, gates, *where, *shape[:3],
-            splits, 128,
+            attention.merge_splits, (short, cdiv(width, block)), pointers(out), *partials, gates, chosen, *where,
+            *shape[:3], splits, block,
         )  # fmt: skip
         if short < rows:
             tile = self.tiles.attend_spans(channels)
@@ -248,13 +250,12 @@ class GpuKernels(Kernels):
             self.launch(recurrence.scan_chunks, grid, read, *inputs, *state, inverses, short, keys, **tile)
 
         size = layer.value_size if layer.delta_rule else layer.width // layer.groups
-        aligned, block = size % 32 == 0, max(32, next_power_of_2(size))  # or blocks of codes would straddle programs
-        out = self.activations(rows, layer.width) if aligned else Activations(self.empty(rows, layer.width))
+        out, block = self.activations(rows, layer.width, size), max(32, next_power_of_2(size))
         self.launch(
             recurrence.gate_and_norm, (rows, layer.width // size), pointers(out), read, x, layer.norm, float(layer.eps),
-            batch.slots, layout, size, block, num_warps=min(8, cdiv(block, 128)),
+            batch.slots, layout, layer.sigmoid_gate, size, block, num_warps=min(8, cdiv(block, 128)),
         )  # fmt: skip
-        return out if aligned else self.activate(out.values, Activation.IDENTITY)
+        return self.completed(out, size)
 
     def commit(self, layers: Sequence[Tentative], batch: Batch, sequences: Sequences) -> None:
         (layer, history, memory, journal), last = layers[0], layers[-1]
@@ -273,8 +274,9 @@ class GpuKernels(Kernels):
         (rows, stride), used = logits.shape, routing.used
         ids, weights = self.empty(rows, used, dtype=torch.int32), self.empty(rows, used)
         self.launch(
-            rowwise.route, (rows,), ids, weights, logits, routing.bias, float(routing.scale), batch.slots, stride,
-            routing.experts, used, routing.sigmoid, routing.normalised, num_warps=1,
+            rowwise.route, (rows,), ids, weights, logits, routing.bias, float(routing.scale), routing.table,
+            batch.tokens, batch.slots, stride, routing.experts, used, routing.score.value, routing.normalised,
+            num_warps=1,
         )  # fmt: skip
         return ids, weights
 
@@ -290,7 +292,8 @@ class GpuKernels(Kernels):
         """If `experts` is a pool of slots, each pass has the mailbox's `slots` for the layer's `count` experts."""
         (rows, used), routes, count = ids.shape, ids.numel(), count or len(experts.up.data)
         gate, up, down = experts.gate, experts.up, experts.down
-        out, first = self.empty(rows, used, down.outputs), (gate and stack(gate), stack(up), experts.activation.value)
+        out = self.empty(rows, used, down.outputs)
+        first = gate and stack(gate), stack(up), experts.activation.value, float(experts.limit)
         if rows <= self.matvec_rows:
             inner = pointers(allocate(routes, up.outputs, True, self.device))
             for slots in passes:

@@ -43,21 +43,21 @@ def feed(
 @triton.jit
 def pair(
     out: tl.tuple, x: tl.tensor, hidden: tl.tensor, before: tl.tensor, norms: tl.tensor, eps: float, slots: tl.tensor,
-    SLOT_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr, STREAMS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, side, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    factors = tl.load(norms + side * WIDTH + columns, inside, 0.0)
+    index, side, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    row, stream, inside = index // STREAMS, index % STREAMS, columns < WIDTH
+    factors = tl.load(norms + side * (1 + stream) * WIDTH + columns, inside, 0.0)
     await_inputs()
     slot = tl.load(slots + row)
     first = tl.load(slots + row - 1, row > 0, -2) != slot
     if side == 0:
         y = tl.load(x + row * WIDTH + columns, inside, 0.0)
-    elif first:
-        y = tl.load(before + tl.maximum(slot, 0).to(tl.int64) * SLOT_STRIDE + columns, inside, 0.0)
     else:
-        y = tl.load(hidden + (row - 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    emit(out, row, side * WIDTH, y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * factors, 2 * WIDTH, WIDTH)
+        y = tl.load(before + tl.maximum(slot, 0).to(tl.int64) * SLOT_STRIDE + stream * WIDTH + columns, inside, 0.0)
+        if hidden is not None:
+            y = tl.where(first, y, tl.load(hidden + (index - STREAMS) * WIDTH + columns, inside & ~first, 0.0))
+    emit(out, index, side * WIDTH, y * tl.rsqrt(tl.sum(y * y) / WIDTH + eps) * factors, 2 * WIDTH, WIDTH)
 
 
 @triton.jit

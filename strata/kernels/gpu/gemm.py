@@ -156,8 +156,8 @@ def inner_rows(
 @triton.jit(do_not_specialize=["routes"])
 def grouped_up(
     out: tl.tensor, x: tl.tensor, gate_x: tl.tensor, gate: tl.tuple, up: tl.tuple, ACTIVATION: tl.constexpr,
-    DOWN_TYPE: tl.constexpr, lists: tl.tensor, counts: tl.tensor, slots: tl.tensor, routes: int, USED: tl.constexpr,
-    EXPERTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    LIMIT: tl.constexpr, DOWN_TYPE: tl.constexpr, lists: tl.tensor, counts: tl.tensor, slots: tl.tensor, routes: int,
+    USED: tl.constexpr, EXPERTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`gate_x` is None if the gate can read `x`."""
     PLACES: tl.constexpr = shuffled_width(DOWN_TYPE, up.outputs)
@@ -176,7 +176,8 @@ def grouped_up(
                     inputs = load_inputs(gate_x, row, start, gate.kind, up.width)
                 gates = accumulate(gates, gate_rows, inputs, start, gate.kind, up.width)
         place = (first + tl.arange(0, TILE))[:, None]
-        inner = tl.where(shuffled_columns(place, DOWN_TYPE) < up.outputs, activated(gates, ups, ACTIVATION), 0.0)
+        inner = activated(gates, ups, ACTIVATION, LIMIT)
+        inner = tl.where(shuffled_columns(place, DOWN_TYPE) < up.outputs, inner, 0.0)
         tl.store(out + place + route.to(tl.int64) * PLACES, saturate(inner), (place < PLACES) & real)
 
 

@@ -209,7 +209,8 @@ def dot_expert(
 @triton.jit
 def expert_up(
     out: tl.tuple, x: tl.tuple, ids: tl.tensor, slots: tl.tensor, gate: tl.tuple, up: tl.tuple,
-    ACTIVATION: tl.constexpr, USED: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr, num_warps: tl.constexpr,
+    ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, USED: tl.constexpr, TILE: tl.constexpr, LANES: tl.constexpr,
+    num_warps: tl.constexpr,
 ) -> None:  # fmt: skip
     """One route's inner activations. TILE is a multiple of 32, so that a program can quantise its own.
 
@@ -221,7 +222,7 @@ def expert_up(
     if slot >= 0:
         ups = dot_expert(up, slot, start, x, row, TILE, LANES, num_warps)
         gates = ups if ACTIVATION != SWIGLU else dot_expert(gate, slot, start, x, row, TILE, LANES, num_warps)
-        emit(out, route, start, activated(gates, ups, ACTIVATION), up.outputs)
+        emit(out, route, start, activated(gates, ups, ACTIVATION, LIMIT), up.outputs)
 
 
 @triton.jit

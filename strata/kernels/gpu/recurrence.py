@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from strata.kernels.gpu.activations import emit, narrowed, saturate, silu
+from strata.kernels.gpu.activations import emit, narrowed, saturate, silu, softplus
 from strata.kernels.gpu.drafting import open_span
 from strata.kernels.gpu.intrinsics import await_inputs
 from strata.kernels.interface import CONVOLUTION_TAPS, Recurrence
@@ -104,9 +104,7 @@ def gates(
 ) -> tuple:  # fmt: skip
     """The logarithm of the decay, and the strength of writing. Outside, the memory stays as it is."""
     at = x + row * L.row + L.width + L.channels + head
-    step = tl.load(at, inside, 0.0) + tl.load(step_bias + head)
-    small = tl.exp(-tl.abs(step))
-    step = tl.maximum(step, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
+    step = softplus(tl.load(at, inside, 0.0) + tl.load(step_bias + head))
     strength = tl.sigmoid(tl.load(at + L.heads, inside, 0.0)) if L.delta_rule else step
     log_decay = tl.maximum(step * tl.load(rates + head), LEAST_LOG_DECAY)
     return tl.where(inside, log_decay, 0.0), tl.where(inside, strength, 0.0)
@@ -304,13 +302,14 @@ def scan_chunks(
 @triton.jit
 def gate_and_norm(
     out: tl.tuple, read: tl.tensor, x: tl.tensor, weight: tl.tensor, eps: float, slots: tl.tensor, L: tl.tuple,
-    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    SIGMOID: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * SIZE
     member = tl.arange(0, BLOCK)
     columns, inside = start + member, member < SIZE
     factors, real = tl.load(weight + columns, inside, 0.0), tl.load(slots + row) >= 0
-    gate = silu(tl.load(x + row * L.row + columns, inside, 0.0))
+    gate = tl.load(x + row * L.row + columns, inside, 0.0)
+    gate = tl.sigmoid(gate) if SIGMOID else silu(gate)
     await_inputs()
     y = tl.load(read + row * L.width + columns, inside & real, 0.0)
     y = y if L.delta_rule else y * gate

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from strata.kernels import interface
 from strata.kernels.gpu.drafting import WINDOW
 from strata.kernels.gpu.intrinsics import await_inputs
 from strata.kernels.gpu.rowwise import ordered
@@ -10,6 +11,7 @@ from strata.kernels.gpu.rowwise import ordered
 GROUP = tl.constexpr(32)  # scores that share one maximum
 CHUNK = tl.constexpr(1024)  # scores of one program
 WAYS = tl.constexpr(8)  # of a search, one to a warp
+NOT_A_NUMBER = tl.constexpr(interface.NOT_A_NUMBER)
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -40,6 +42,7 @@ def score(
         mine, ahead = settings + slot * 6, tl.maximum(tl.load(ranks + row) - 1, 0)
         x = tl.load(logits + index * COLUMNS + column, inside, -INFINITY)
         x += tl.load(bias + slot * VOCAB + token, inside, 0.0)
+        broken = x != x
         if ids is None and tl.load(masked + slot) != 0:
             words = masks + (slot * WINDOW + ahead) * tl.cdiv(VOCAB, 32) + token // 32
             x = tl.where(tl.load(words, inside, 0) >> token % 32 & 1 != 0, x, -INFINITY)
@@ -48,7 +51,7 @@ def score(
             seen += tl.where(token == tl.load(proposals + slot * WINDOW + draft), 2, 0)
         x = tl.where(seen > 0, tl.where(x > 0, x / repeat, x * repeat), x)
         x -= tl.load(mine + 4) * (seen > 1) + tl.load(mine + 5) * (seen // 2)
-        x /= tl.where(temperature > 0, temperature, 1.0)
+        x = tl.where(broken, INFINITY, x / tl.where(temperature > 0, temperature, 1.0))  # which `draw` looks for
         tl.store(scores + index * GROUPS * GROUP + column, x)
         x = tl.reshape(x, (CHUNK // GROUP, GROUP))
         top = tl.max(x, 1)
@@ -151,13 +154,14 @@ def draw(
     row, slot = output_slot(outputs, slots)
     if slot >= 0:
         x = tl.load(scores + index * GROUPS * GROUP + column)
+        broken = x == INFINITY
         if tl.load(settings + slot * 6) > 0:
             key = scramble(scramble(tl.load(seeds + slot).to(tl.uint32)) + (tl.load(positions + row) + 1).to(tl.uint32))
             bits = scramble(scramble(token.to(tl.uint32) + key) ^ key)
             uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
             wait = tl.where(uniform < 1e-3, uniform + uniform * uniform / 2, -tl.log(1 - uniform))
             x = tl.where(ordered(x) >= tl.load(cutoffs + index), x - tl.log(wait), -INFINITY)
-        best, place = tl.max(x, 0, return_indices=True)
+        best, place = tl.max(tl.where(broken, INFINITY, x), 0, return_indices=True)
         tl.store(best_scores + index * tl.num_programs(1) + chunk, best)
         tl.store(best_tokens + index * tl.num_programs(1) + chunk, token_of(ids, chunk * CHUNK + place, COLUMNS))
 
@@ -169,9 +173,9 @@ def winners(
 ) -> tl.tensor:  # fmt: skip
     chunk = tl.arange(0, triton.next_power_of_2(CHUNKS))[None, :]
     scores = tl.load(best_scores + index[:, None] * CHUNKS + chunk, live[:, None] & (chunk < CHUNKS), -INFINITY)
-    # The clamps hold only with NaN logits, which must not lead to a stray write.
-    winner = tl.minimum(tl.argmax(scores, 1), CHUNKS - 1)
-    return tl.minimum(tl.load(best_tokens + index * CHUNKS + winner, live, -1), VOCAB - 1)
+    best, winner = tl.max(scores, 1, return_indices=True)
+    token = tl.load(best_tokens + index * CHUNKS + tl.minimum(winner, CHUNKS - 1), live, -1)
+    return tl.where(best == INFINITY, NOT_A_NUMBER, tl.minimum(token, VOCAB - 1))
 
 
 @triton.jit
@@ -192,15 +196,16 @@ def accept(
     if tl.load(ranks + first, first >= 0, 0) <= 1:
         token = winners(best_scores, best_tokens, index, live, VOCAB, CHUNKS)
         stops = tl.load(stop_tokens + tl.maximum(slot, 0) * STOPS + stop, stop < STOPS, -1)
-        stopped = tl.max((stops == token[:, None]).to(tl.int32), 1)
+        stopped = tl.max((stops == token[:, None]).to(tl.int32), 1) | (token == NOT_A_NUMBER).to(tl.int32)
         rows = tl.sum(live.to(tl.int32))
         holds = (tl.load(tokens + row + 1, ahead + 1 < rows, -2) == token) & (stopped == 0)
         count = tl.min(tl.where(holds, WINDOW, ahead + 1))
         given, final = live & (ahead < count), live & (ahead == count - 1)
         position, own = tl.load(positions + row, live, 0) + 1, slot + ahead * 0
         tl.store(drawn + index, tl.where(given, token, -1), member)
-        tl.store(last + own, token, final)
-        tl.store(lengths + own, position, final)
+        given &= token >= 0
+        tl.store(last + own, token, final & given)
+        tl.store(lengths + own, position, final & given)
         tl.store(ended + own, stopped, final)
         tl.store(kept + own, ahead + 1, final)
         tl.atomic_add(counts + own * VOCAB + token, 2, given, sem="relaxed")
@@ -218,6 +223,6 @@ def propose(
     await_inputs()
     tl.store(
         proposals + slot * WINDOW + rank - 1,
-        winners(best_scores, best_tokens, row, slot >= 0, VOCAB, CHUNKS),
+        tl.maximum(winners(best_scores, best_tokens, row, slot >= 0, VOCAB, CHUNKS), 0),
         slot >= 0,
     )

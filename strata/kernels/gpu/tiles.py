@@ -73,6 +73,14 @@ class Tiles:
             return {"ROWS": 64 if channels <= 128 else 32, "num_warps": 4, "num_stages": 2 if channels <= 128 else 1}
         return {"ROWS": 128, "num_warps": 8, "num_stages": 3 if channels <= 128 else 2}
 
+    def attend_list(self, few_rows: bool) -> Tile:
+        if not self.roomy:
+            return {"HEADS": 16, "TOKENS": 32 if self.tensor_cores else 16, "num_warps": 8, "num_stages": 1}
+        return {"HEADS": 16 if few_rows else 32, "TOKENS": 32 if few_rows else 64, "num_warps": 8, "num_stages": 2}
+
+    def score_blocks(self) -> Tile:
+        return {"TILE": 64 if self.tensor_cores else 16, "num_stages": 3 if self.roomy else 1}
+
     def context_splits(self, kv_heads: int) -> int:
         return min(64, next_power_of_2(max(1, 128 // kv_heads)))
 

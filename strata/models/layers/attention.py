@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from strata.kernels.interface import Activations, Batch, Heads, Weight
+from strata.kernels.interface import Activations, Batch, Blocks, Heads, Weight
 from strata.models.layers.decoder import Layer
 from strata.models.loader import Count, Loader, Positive
-from strata.models.state import Paged
+from strata.models.state import Paged, State
 
 MAX_HEAD_SIZE = 256
+MAX_HEADS, MAX_BLOCK_TOKENS, MAX_CHOSEN = 128, 1024, 4096  # of an indexer, and of the blocks that it chooses among
 
 
 def rope_frequencies(load: Loader, head_size: int) -> Tensor:
@@ -36,15 +37,16 @@ class Attention(Layer):
         load.split(f"{prefix}attn_qkv.weight", outputs)
         self.qkv = load.matrix(width, outputs)
         self.output = load.matrix(heads.queries * heads.size, {f"{prefix}attn_output.weight": width})
-        self.cache = Paged(2 * heads.keys * heads.size, torch.float16)
-        self.states = (self.cache,)
+        row = 2 * heads.keys * heads.size
+        load.require(load.kv_bits == 16 or heads.size % 32 == 0, f"heads of {heads.size} cannot be cached in 8 bits")
+        self.cache = Paged(row, torch.float16) if load.kv_bits == 16 else Paged(row + row // 16, torch.int8)
+        self.states: tuple[State, ...] = (self.cache,)
 
-    def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
-        mixed = self.kernels.attend(self.kernels.linear(x, self.qkv), self.heads, self.cache.tensor, batch)
+    def __call__(self, x: Activations, batch: Batch, blocks: Blocks | None = None) -> tuple[Tensor, ...]:
+        mixed = self.kernels.attend(self.kernels.linear(x, self.qkv), self.heads, self.cache.tensor, batch, blocks)
         return (self.kernels.linear(mixed, self.output),)
 
     def store(self, x: Activations, batch: Batch) -> None:
-        """Only what later rows need of these."""
         kv = last_outputs(self.qkv, 2 * self.heads.keys * self.heads.size)
         self.kernels.attend(self.kernels.linear(x, kv), replace(self.heads, queries=0), self.cache.tensor, batch)
 

@@ -1,13 +1,13 @@
-"""The pre-norm residual stack."""
+"""The residual stack."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor
 
 from strata.kernels.interface import Activations, Batch, Sequences, Tentative
+from strata.models.layers.residual import Connection, Flow, PreNorm
 from strata.models.loader import Count, Loader
 from strata.models.state import State
 
@@ -18,6 +18,10 @@ class Layer(ABC):
     @abstractmethod
     def __call__(self, x: Activations, batch: Batch) -> tuple[Tensor, ...]:
         """What to add to the residual."""
+
+    def store(self, x: Activations, batch: Batch) -> None:
+        """Only leaves what later rows need of these."""
+        self(x, batch)
 
     def tentative(self) -> list[Tentative]:
         """The state that windows leave for `commit` to advance."""
@@ -32,33 +36,46 @@ class Scales:
 
 
 class Decoder:
-    def __init__(self, load: Loader, layers: list[tuple[str, Layer]], eps: float, scales: Scales | None = None) -> None:
-        """Each layer comes with the name of the norm before it."""
+    def __init__(
+        self, load: Loader, layers: list[tuple[Connection, Layer]], final: Connection, eps: float, scale: float = 1.0
+    ) -> None:
+        """`scale` is the embeddings'."""
         width = load.config.get("embedding_length", Count)
         table = load.stored("token_embd.weight", None, width)
-        self.kernels, self.eps, self.scales = load.kernels, eps, scales or Scales()
+        self.kernels, self.layers, self.final, self.eps, self.scale = load.kernels, layers, final, eps, scale
         self.vocab, self.trained_context = table.shape[0], load.config.get("context_length", Count)
         tied = not load.has("output.weight")
         self.head = load.matrix(width, {"token_embd.weight" if tied else "output.weight": self.vocab})
         self.embedding = self.head[0] if tied else load.kernels.place_table(table)
-        self.layers = [(load.floats(norm, width), layer) for norm, layer in layers]
-        self.final_norm = load.floats("output_norm.weight", width) * self.scales.logits
-        self.width, self.experts = width, load.experts
-        self.states = [state for _, layer in layers for state in layer.states]
+        self.width, self.experts, self.kv_bits = width, load.experts, load.kv_bits
+        self.states = [state for connection, layer in layers for state in (*connection.states, *layer.states)]
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Callable[[], Activations]]:
-        """The logits of `batch.outputs`, and a function that gives the head's input for all rows."""
-        kernels, scale = self.kernels, self.scales.residual
-        residual = kernels.embed(self.embedding, batch.tokens, self.scales.embedding)
+        """The logits of `batch.outputs`, and a function that gives an MTP block's input for all rows."""
+        flow, final = Flow(self.kernels.embed(self.embedding, batch.tokens, self.scale)), self.final
         for first, rows in batch.pictures:  # such a step is never recorded
-            residual[first : first + len(rows)] = rows
-        updates: tuple[Tensor, ...] = ()
-        for norm, layer in self.layers:
-            updates = layer(kernels.norm(residual, norm, self.eps, updates, scale), batch)
-        hidden = partial(kernels.norm, residual, self.final_norm, self.eps, updates, scale)
-        return kernels.linear(hidden(batch.outputs), self.head), hidden
+            flow.residual[first : first + len(rows)] = rows
+        for connection, _ in self.layers:
+            connection.begin(flow, batch)
+        for connection, layer in self.layers:
+            flow.updates = layer(connection(flow, batch), batch)
+        logits = self.kernels.linear(final(flow, batch, batch.outputs), self.head)
+        return logits, lambda: final.hidden(flow, final(flow, batch))
 
     def commit(self, batch: Batch, sequences: Sequences) -> None:
         """Advances the state by the rows of each window that were accepted."""
         if layers := [each for _, layer in self.layers for each in layer.tentative()]:
             self.kernels.commit(layers, batch, sequences)
+
+
+def pre_norm_decoder(
+    load: Loader, layers: list[tuple[str, Layer]], eps: float, scales: Scales | None = None
+) -> Decoder:
+    """Each layer comes with the name of the norm before it."""
+    width, scales = load.config.get("embedding_length", Count), scales or Scales()
+
+    def norm(name: str, factor: float = 1.0) -> Connection:
+        return PreNorm(load.kernels, load.floats(name, width) * factor, eps, scales.residual)
+
+    connected = [(norm(name), layer) for name, layer in layers]
+    return Decoder(load, connected, norm("output_norm.weight", scales.logits), eps, scales.embedding)

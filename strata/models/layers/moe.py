@@ -1,5 +1,7 @@
 """What mixtures of experts share: a router, and loading the routed experts."""
 
+import math
+
 from torch import Tensor
 
 from strata.experts.layer import Experts
@@ -21,7 +23,9 @@ class Router:
         return *self.kernels.route(logits, self.routing, batch), logits
 
 
-def load_experts(load: Loader, prefix: str, router: Router, width: int, activation: Activation) -> Experts:
+def load_experts(
+    load: Loader, prefix: str, router: Router, width: int, activation: Activation, limit: float = math.inf
+) -> Experts:
     count = router.routing.experts
     if load.has(fused := f"{prefix}ffn_gate_up_exps.weight"):
         inner = load.stored(fused, count, None, width).shape[1] // 2
@@ -29,6 +33,6 @@ def load_experts(load: Loader, prefix: str, router: Router, width: int, activati
     up = load.stored(f"{prefix}ffn_up_exps.weight", count, None, width)
     gate = [load.stored(f"{prefix}ffn_gate_exps.weight", *up.shape)] if activation.gated else []
     down = load.stored(f"{prefix}ffn_down_exps.weight", count, width, up.shape[1])
-    experts = Experts([*gate, up, down], activation, router.routing.used, guess=lambda x, batch: router(x, batch)[0])
+    experts = Experts([*gate, up, down], activation, router.routing.used, lambda x, batch: router(x, batch)[0], limit)
     load.experts.append(experts)
     return experts

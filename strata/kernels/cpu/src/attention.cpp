@@ -1,6 +1,7 @@
 // Causal attention over pages, with a running softmax.
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 
 #include "engine.h"
 
@@ -26,21 +27,12 @@ struct Task {
     int block, segment;
 };
 
-// `turns` holds the cosine and the sine for each pair.
-void turn(float* x, const float* turns, const Heads& heads) {
-    int step = heads.adjacent_pairs ? 2 : 1, gap = heads.adjacent_pairs ? 1 : heads.pairs;
-    for (int i = 0; i < heads.pairs; i++, x += step, turns += 2) {
-        float a = x[0], b = x[gap];
-        x[0] = a * turns[0] - b * turns[1], x[gap] = b * turns[0] + a * turns[1];
-    }
-}
-
 struct Attention {
     const Isa& isa;
     float* qkv;
     Heads heads;
-    uint16_t* pages;
-    size_t page_stride;
+    Pages pages;
+    Blocks sparse;
     Batch batch;
     float* out;
 
@@ -68,9 +60,45 @@ struct Attention {
         return partials + block.partial + (size_t(i) * block.segments + segment) * (size + 2);
     }
 
-    uint16_t* page(int row, int index, int head) const {
-        size_t number = batch.page_table[size_t(batch.slots[row]) * batch.table_width + index];
-        return pages + number * page_stride + head * 2 * PAGE_TOKENS * size;
+    uint8_t* page(int row, int token, int head) const {
+        const int head_bytes = 2 * PAGE_TOKENS * (pages.quantised ? size + size / 16 : 2 * size);
+        return pages.first + batch.page(row, token) * pages.stride + head * head_bytes;
+    }
+
+    // The row's place among the tokens that it sees, or that of the last one if it does not see itself.
+    int place(int row) const {
+        const int position = batch.positions[row];
+        return position - (sparse.complete(position) - sparse.seen(position)) * sparse.tokens;
+    }
+
+    bool in_place(int row) const { return !pages.quantised && place(row) == batch.positions[row]; }
+
+    // The float16 page of the tokens that the row sees from `start` on. It is made in `spare` if there is none.
+    const uint16_t* seen_page(int row, int start, int head, uint16_t* spare) const {
+        if (in_place(row)) return reinterpret_cast<uint16_t*>(page(row, start, head));
+        const int skipped = batch.positions[row] - place(row), count = std::min(PAGE_TOKENS, place(row) + 1 - start);
+        const int listed = skipped ? sparse.most * sparse.tokens : 0;
+        if (count < PAGE_TOKENS) std::fill_n(spare + PAGE_TOKENS * size, PAGE_TOKENS * size, 0);
+        for (int to = 0, run; to < count; to += run) {
+            int index = start + to, token = index + skipped;
+            run = count - to;
+            if (index < listed) {
+                token = sparse.number(row, index / sparse.tokens) * sparse.tokens + index % sparse.tokens;
+                run = std::min(run, sparse.tokens - index % sparse.tokens);
+            }
+            const int from = token % PAGE_TOKENS;
+            run = std::min(run, PAGE_TOKENS - from);
+            if (pages.quantised) {
+                isa.expand_codes(reinterpret_cast<int8_t*>(page(row, token, head)), size, from, run, to, spare);
+                continue;
+            }
+            const uint16_t* source = reinterpret_cast<uint16_t*>(page(row, token, head));
+            std::copy_n(source + from * size, run * size, spare + to * size);
+            for (int i = size * PAGE_TOKENS; i < 2 * size * PAGE_TOKENS; i += PAGE_TOKENS)
+                if (run == 4) std::memcpy(spare + i + to, source + i + from, 8);  // the usual block, without a call
+                else std::copy_n(source + i + from, run, spare + i + to);
+        }
+        return spare;
     }
 
     void plan() {
@@ -78,9 +106,10 @@ struct Attention {
         for (int head = 0; head < heads.keys; head++)
             for (Span span : spans)
                 // The latest queries cost most, and go first.
-                for (int end = (span.first + span.count) * group; end > span.first * group; end -= TILE_QUERIES) {
-                    int count = std::min(TILE_QUERIES, end - span.first * group);
-                    int pages = batch.positions[(end - 1) / group] / PAGE_TOKENS + 1;
+                for (int end = (span.first + span.count) * group, count; end > span.first * group; end -= count) {
+                    const int last = (end - 1) / group, pages = place(last) / PAGE_TOKENS + 1;
+                    // A row that skips tokens shares its pages with no other.
+                    count = std::min(TILE_QUERIES, end - (place(last) < batch.positions[last] ? last : span.first) * group);
                     int segments = span.count <= SHORT_SPAN ? ceil_div(pages, SEGMENT_PAGES) : 1;
                     for (int segment = 0; segment < segments; segment++) tasks.push_back({int(blocks.size()), segment});
                     blocks.push_back({head, end - count, count, pages, segments, partial_floats});
@@ -90,11 +119,7 @@ struct Attention {
 
     void begin_row(size_t row) const {
         if (batch.slots[row] < 0) std::fill_n(out + row * heads.queries * size, heads.queries * size, 0.f);
-        float* pair = turns_of(row);
-        for (int i = 0; i < heads.pairs; i++, pair += 2) {
-            float angle = batch.positions[row] * heads.frequencies[i];
-            pair[0] = std::cos(angle), pair[1] = std::sin(angle);
-        }
+        heads.find_turns(batch.positions[row], batch.offsets_of(row), turns_of(row));
     }
 
     void store(Span span, int head) const {
@@ -102,9 +127,11 @@ struct Attention {
             float* key = input(row, first_key + head);
             int position = batch.positions[row];
             if (heads.norms) isa.rms_norm(key, heads.norms + size, heads.eps, size, key);
-            turn(key, turns_of(row), heads);
-            uint16_t* target = page(row, position / PAGE_TOKENS, head);
-            isa.store(key, key + heads.keys * size, size, position % PAGE_TOKENS, target);
+            heads.turn(key, turns_of(row));
+            const float* value = key + heads.keys * size;
+            void* target = page(row, position, head);
+            if (pages.quantised) isa.store_codes(key, value, size, position % PAGE_TOKENS, static_cast<int8_t*>(target));
+            else isa.store(key, value, size, position % PAGE_TOKENS, static_cast<uint16_t*>(target));
         }
     }
 
@@ -120,17 +147,17 @@ struct Attention {
         std::fill_n(q.sums, q.count * q.stride, 0.f);
         for (int i = 0; i < q.count; i++) {
             int row = (block.first + i) / group;
-            float* values = q.values + i * size;
-            if (heads.norms) isa.rms_norm(query(block, i), heads.norms, heads.eps, size, values);
-            scale(heads.norms ? values : query(block, i), size, heads.scale, values);
-            turn(values, turns_of(row), heads);
-            q.positions[i] = batch.positions[row], q.peak[i] = -FLT_MAX, q.total[i] = 0;
+            heads.prepare(isa, query(block, i), turns_of(row), q.values + i * size);
+            q.positions[i] = place(row), q.peak[i] = -FLT_MAX, q.total[i] = 0;
         }
-        int row = block.first / group, first = task.segment * SEGMENT_PAGES;
+        int row = (block.first + block.count - 1) / group, first = task.segment * SEGMENT_PAGES;
         int end = task.segment + 1 < block.segments ? first + SEGMENT_PAGES : block.pages;
-        for (int index = first; index < end; index++)
-            isa.attend(q, page(row, index, block.head), index * PAGE_TOKENS,
-                       index + 1 < block.pages ? page(row, index + 1, block.head) : nullptr);
+        alignas(64) uint16_t spare[2 * PAGE_TOKENS * MAX_HEAD_SIZE];
+        for (int start = first * PAGE_TOKENS; start < end * PAGE_TOKENS; start += PAGE_TOKENS) {
+            bool more = in_place(row) && start + PAGE_TOKENS < block.pages * PAGE_TOKENS;
+            isa.attend(q, seen_page(row, start, block.head, spare), start,
+                       more ? seen_page(row, start + PAGE_TOKENS, block.head, nullptr) : nullptr);
+        }
         for (int i = 0; i < q.count; i++) {
             const float* sums = q.sums + i * q.stride;
             if (block.segments == 1) {
@@ -160,8 +187,8 @@ struct Attention {
 
 }  // namespace
 
-void Engine::attend(float* qkv, Heads heads, uint16_t* pages, size_t page_stride, Batch batch, float* out) {
-    Attention a{isa, qkv, heads, pages, page_stride, batch, out};
+void Engine::attend(float* qkv, Heads heads, Pages pages, Blocks sparse, Batch batch, float* out) {
+    Attention a{isa, qkv, heads, pages, sparse, batch, out};
     a.plan();
     a.partials = floats.reserve(a.partial_floats + size_t(batch.rows) * 2 * heads.pairs);
     a.turns = a.partials + a.partial_floats;

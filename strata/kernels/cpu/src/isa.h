@@ -13,7 +13,7 @@ constexpr int MAX_HEAD_SIZE = 512;
 constexpr int CONVOLUTION_TAPS = 4;
 constexpr int SCAN_VALUES = 32;  // the most values in one call of `scan`
 
-enum class Activation { SWIGLU, RELU2, IDENTITY };
+enum class Activation { SWIGLU, RELU2, IDENTITY, SILU };
 
 // 32 activations, as quantised weights read them.
 struct Quantised {
@@ -94,11 +94,17 @@ struct Isa {
 
     void (*add_scaled)(float* sum, const float* x, float scale, int count);
     void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
-    void (*activate)(Activation, const float* gate, const float* up, int count, float* out);
+    void (*activate)(Activation, float limit, const float* gate, const float* up, int count, float* out);
 
     // A head's part of a page is its values as [token][channel], then its keys as [channel][token].
     void (*store)(const float* key, const float* value, int size, int token, uint16_t* page);
+    // In 8 bits, both are codes in that order, followed likewise by a float16 scale for each 32 channels.
+    void (*store_codes)(const float* key, const float* value, int size, int token, int8_t* page);
+    void (*expand_codes)(const int8_t* page, int size, int from, int count, int to, uint16_t* target);
     void (*attend)(Queries&, const uint16_t* page, int first_position, const uint16_t* next_page);
+    void (*to_halves)(const float* x, int count, uint16_t* out);
+    // The weighted sum of the ReLU of each query times the key. Without weights, they are 1.
+    float (*score_key)(const float* queries, const float* weights, int heads, int size, const uint16_t* key);
 
     // Applies bias, penalties and temperature, and returns the best token.
     int (*score)(const float* logits, const float* bias, const int32_t* counts, const Settings&, int vocab, float* out);

@@ -38,6 +38,19 @@ struct Program {
     std::vector<Operation> operations;
 };
 
+// An operation for a C library to run, on a thread that knows nothing of Python.
+struct Callback {
+    Engine& engine;
+    Operation operation;
+
+    Callback(Engine& engine, Operation operation) : engine(engine), operation(operation) {}
+
+    static void call(Callback* self) noexcept {
+        std::lock_guard lock(self->engine.busy);
+        self->operation.run(self->engine);
+    }
+};
+
 // How Python passes a T.
 template <class T> struct Passed {
     using Type = std::remove_cvref_t<T>;
@@ -49,9 +62,9 @@ template <class T> struct Passed<T*> {
     static T* get(Type address) { return reinterpret_cast<T*>(address); }
 };
 
-template <> struct Passed<Activation> {
+template <class T> requires std::is_enum_v<T> struct Passed<T> {
     using Type = int;
-    static Activation get(int number) { return Activation(number); }
+    static T get(int number) { return T(number); }
 };
 
 template <class... Args> auto operation(void (Engine::*method)(Args...)) {
@@ -118,7 +131,7 @@ NB_MODULE(_native, m) {
     using Ints = int32_t*;
     m.attr("PAGE_TOKENS") = PAGE_TOKENS;
     m.attr("CONVOLUTION_TAPS") = CONVOLUTION_TAPS;
-    m.attr("DRAFTING") = nb::make_tuple(WINDOW, LEAST_MATCH, MAX_MATCH);
+    m.attr("DRAFTING") = nb::make_tuple(WINDOW, LEAST_MATCH, MAX_MATCH, NOT_A_NUMBER);
     m.attr("MAX_HEAD_SIZE") = MAX_HEAD_SIZE;
     m.def("instruction_sets", [] {
         std::vector<std::string> names;
@@ -133,22 +146,46 @@ NB_MODULE(_native, m) {
     });
 
     structure<Matrix, const Format*, const uint8_t*, int, int, size_t, float*>(m, "Matrix");
-    structure<Experts, std::optional<Matrix>, Matrix, Matrix, int, Activation>(m, "Experts");
-    structure<Heads, int, int, int, float, float*, int, bool, float*, float, bool>(m, "Heads");
-    structure<Update, float*, int>(m, "Update");
-    structure<Routing, int, int, bool, float*, bool, float>(m, "Routing");
-    structure<Recurrence, bool, int, int, int, int, float*, float*, float*, float*, float*, float*, float>(
+    structure<Experts, std::optional<Matrix>, Matrix, Matrix, int, Activation, float>(m, "Experts");
+    structure<Heads, int, int, int, float, float*, int, bool, float*, float, bool, Ints>(m, "Heads");
+    structure<Update, float*, int, size_t>(m, "Update");
+    structure<Strided, float*, size_t, int>(m, "Strided");
+    structure<Routing, int, int, Score, float*, bool, float, Ints>(m, "Routing");
+    structure<Mixing, float*, float*, float, int>(m, "Mixing");
+    structure<Ngrams, int64_t*, Ints, Ints, int, int, int>(m, "Ngrams");
+    structure<Pooling, float*, float*, int>(m, "Pooling");
+    structure<Recent, uint8_t*, uint8_t*, size_t, size_t, size_t, size_t, int>(m, "Recent");
+    structure<Blocks, int, uint16_t*, size_t, Ints, int>(m, "Blocks");
+    structure<Pages, uint8_t*, size_t, bool>(m, "Pages");
+    structure<Recurrence, bool, int, int, int, int, float*, float*, float*, float*, float*, float*, float, bool>(
         m, "Recurrence");
     structure<States, float*, size_t>(m, "States");
-    structure<Batch, Ints, Ints, Ints, Ints, Ints, Ints, Ints, int, int, int, int>(m, "Batch");
+    structure<Batch, Ints, Ints, Ints, Ints, Ints, Ints, Ints, int, int, int, int, Ints>(m, "Batch");
     structure<Sequences, Ints, Ints, Ints, Ints, Ints, Ints, Settings*, Ints, float*, Ints, Ints, Ints, Ints, Ints, int,
               int, int>(m, "Sequences");
 
     nb::class_<Operation>(m, "Operation");
     nb::class_<Program>(m, "Program").def(nb::init<std::vector<Operation>>());
+    nb::class_<Callback>(m, "Callback")
+        .def(nb::init<Engine&, Operation>(), nb::keep_alive<1, 2>())
+        .def("addresses", [](Callback& self) {
+            return std::pair(reinterpret_cast<uintptr_t>(&Callback::call), reinterpret_cast<uintptr_t>(&self));
+        });
     m.def("feed", operation(&Engine::feed));
     m.def("embed", operation(&Engine::embed));
     m.def("norm", operation(&Engine::norm));
+    m.def("fetch", operation(&Engine::fetch));
+    m.def("merge", operation(&Engine::merge));
+    m.def("blend", operation(&Engine::blend));
+    m.def("collapse", operation(&Engine::collapse));
+    m.def("hash_ngrams", operation(&Engine::hash_ngrams));
+    m.def("gate_values", operation(&Engine::gate_values));
+    m.def("add_convolved", operation(&Engine::add_convolved));
+    m.def("remember", operation(&Engine::remember));
+    m.def("pool_blocks", operation(&Engine::pool_blocks), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg().none());
+    m.def("select", operation(&Engine::select));
+    m.def("attend_latent", operation(&Engine::attend_latent));
     m.def("pair", operation(&Engine::pair));
     m.def("keep", operation(&Engine::keep));
     m.def("linear", operation(&Engine::linear));

@@ -79,7 +79,7 @@ int Engine::columns_per_chunk(int columns, int least) const {
     return step;
 }
 
-void Engine::linear(const float* x, int rows, const std::vector<Matrix>& matrices, float* out) {
+void Engine::linear(const float* x, int rows, const std::vector<Matrix>& matrices, float* out, size_t stride) {
     const uint8_t* forms[2] = {};
     std::vector<const uint8_t*> inputs;
     for (const Matrix& matrix : matrices) inputs.push_back(prepare(x, rows, matrix, forms));
@@ -103,7 +103,7 @@ void Engine::linear(const float* x, int rows, const std::vector<Matrix>& matrice
         Tile tile;
         multiply(matrix, run, column, columns, matrix.row(column + columns), input, tile);
         for (int i = 0; i < run.count; i++)
-            std::copy_n(tile.at[i], columns, out + size_t(run.first + i) * outputs + earlier + column);
+            std::copy_n(tile.at[i], columns, out + size_t(run.first + i) * stride + earlier + column);
     });
 }
 
@@ -154,7 +154,7 @@ void Engine::experts(const float* x, int rows, const int32_t* ids, const float* 
         multiply(up, run, column, columns, next, input(up_input, up.prepared_bytes()), values);
         uint8_t* first = activated + run.first * inner_bytes + column / 32 * down.format->prepared_bytes;
         for (int i = 0; i < run.count; i++) {
-            isa.activate(experts.activation, gates.at[i], values.at[i], columns, values.at[i]);
+            isa.activate(experts.activation, experts.limit, gates.at[i], values.at[i], columns, values.at[i]);
             down.format->prepare(values.at[i], columns, first + i * inner_bytes);
         }
     });

@@ -95,7 +95,8 @@ struct Layer : Recurrence {
         if (!span.count) return void(std::fill_n(result, part_width, 0.f));
         for (int i = 0; delta_rule && i < part_width; i += value_size)
             isa.rms_norm(result + i, norm + first + i, eps, value_size, result + i);
-        isa.activate(Activation::SWIGLU, input(row) + first, result, part_width, result);
+        if (sigmoid_gate) isa.scale_by_sigmoids(result, input(row) + first, part_width);
+        else isa.activate(Activation::SWIGLU, INFINITY, input(row) + first, result, part_width, result);
         if (!delta_rule) isa.rms_norm(result, norm + first, eps, part_width, result);
         if (row + 1 == span.first + span.count && !span.tentative) remember(row, part);
     }
@@ -121,7 +122,7 @@ void Engine::commit(Recurrence layer, States history, States memory, States jour
     batch.for_spans([&](int first, int, size_t slot) {
         if (!batch.ranks[first]) return;
         int32_t span[] = {0, sequences.kept[slot]}, ranks[] = {0};
-        Batch rows{nullptr, nullptr, batch.slots + first, ranks, span, nullptr, nullptr, span[1], 1, 0, 0};
+        Batch rows{nullptr, nullptr, batch.slots + first, ranks, span, nullptr, nullptr, span[1], 1, 0, 0, nullptr};
         recur(journal.of(slot), layer, history, memory, journal, rows, unused);
     });
 }

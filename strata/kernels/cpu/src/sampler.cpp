@@ -61,6 +61,10 @@ void Engine::sample(const float* logits, Batch batch, Sequences s, int32_t* draw
         float* scores = scratch + 2 * index * vocab;
         for (int ahead = 0;; ahead++, index++) {
             const float* own = logits + index * vocab;
+            if (std::isnan(isa.dot(own, own, vocab))) {
+                drawn[index] = NOT_A_NUMBER, s.ended[slot] = 1, s.kept[slot] = ahead + 1;
+                return;
+            }
             if (s.masked[slot]) {
                 const int32_t* mask = s.masks + (slot * WINDOW + ahead) * words;
                 for (size_t i = 0; i < vocab; i++) scores[i] = mask[i / 32] >> i % 32 & 1 ? own[i] : -INFINITY;

@@ -22,6 +22,8 @@ INLINE F from_half(U v) {
 }
 
 INLINE F load_halves(const uint16_t* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
+INLINE void store_halves(uint16_t* p, F v) { store(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE F load_codes(const int8_t* p) { return to_float(I(_mm256_cvtepi8_epi32(_mm_loadu_si64(p)))); }
 INLINE uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
 INLINE U look_up(const int8_t* table, U v) {

@@ -19,6 +19,8 @@ INLINE Words transposed(const uint8_t* p, size_t stride) {
 
 INLINE F from_half(U v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(v))); }
 INLINE F load_halves(const uint16_t* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
+INLINE void store_halves(uint16_t* p, F v) { store(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE F load_codes(const int8_t* p) { return to_float(I(_mm512_cvtepi8_epi32(load<__m128i>(p)))); }
 INLINE uint16_t to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
 INLINE U look_up(const int8_t* table, U v) {

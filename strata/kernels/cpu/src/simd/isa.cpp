@@ -34,6 +34,8 @@ constexpr Format formats[] = {
 
 const Isa ISA = {
     formats, sizeof formats / sizeof *formats,
-    add_scaled, rms_norm, activate, store_token, attend_page, score, mass, draw,
+    add_scaled, rms_norm, activate,
+    store_token, store_codes, expand_codes, attend_page, to_halves, score_key,
+    score, mass, draw,
     scale_by_sigmoids, dot, convolve, scan,
 };

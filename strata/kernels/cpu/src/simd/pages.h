@@ -8,6 +8,57 @@ void store_token(const float* key, const float* value, int size, int token, uint
     }
 }
 
+INLINE float to_float(uint16_t half) { return from_half(U{} + half)[0]; }
+
+void to_halves(const float* x, int count, uint16_t* out) {
+    for (int i = 0; i < count; i++) out[i] = to_half(x[i]);
+}
+
+// Codes and scales are `step` apart.
+void quantise_head(const float* x, int size, int8_t* codes, uint16_t* scales, int step) {
+    for (int block = 0; block < size / 32; block++, x += 32) {
+        float peak = 0;
+        for (int i = 0; i < 32; i++) peak = fmaxf(peak, fabsf(x[i]));
+        float scale = fmaxf(to_float(scales[block * step] = to_half(fminf(peak, 65504) / 127)), 1e-30f);
+        for (int i = 0; i < 32; i++) codes[(block * 32 + i) * step] = fminf(fmaxf(rintf(x[i] / scale), -127), 127);
+    }
+}
+
+void store_codes(const float* key, const float* value, int size, int token, int8_t* page) {
+    const int plane = PAGE_TOKENS * size;
+    uint16_t* scales = reinterpret_cast<uint16_t*>(page + 2 * plane);
+    quantise_head(value, size, page + token * size, scales + token * size / 32, 1);
+    quantise_head(key, size, page + plane + token, scales + plane / 32 + token, PAGE_TOKENS);
+}
+
+void expand_codes(const int8_t* page, int size, int from, int count, int to, uint16_t* target) {
+    const int plane = PAGE_TOKENS * size;
+    const uint16_t* scales = reinterpret_cast<const uint16_t*>(page + 2 * plane);
+    for (int i = from * size; i < (from + count) * size; i += LANES)
+        store_halves(target + (to - from) * size + i, load_codes(page + i) * to_float(scales[i / 32]));
+    for (int channel = 0; channel < size; channel++) {
+        const int8_t* codes = page + plane + channel * PAGE_TOKENS + from;
+        const uint16_t* own = scales + plane / 32 + channel / 32 * PAGE_TOKENS + from;
+        uint16_t* out = target + plane + channel * PAGE_TOKENS + to;
+        int i = 0;
+        for (; i + LANES <= count; i += LANES) store_halves(out + i, load_codes(codes + i) * load_halves(own + i));
+        for (; i < count; i++) out[i] = to_half(codes[i] * to_float(own[i]));
+    }
+}
+
+float score_key(const float* queries, const float* weights, int heads, int size, const uint16_t* key) {
+    float values[MAX_HEAD_SIZE], score = 0;
+    int i = 0;
+    for (; i + LANES <= size; i += LANES) store(values + i, load_halves(key + i));
+    for (; i < size; i++) values[i] = to_float(key[i]);
+    for (int head = 0; head < heads; head++, queries += size) {
+        F sum{};
+        for_vectors(size, [&](int i, int n) INLINED { sum = fma(load<F>(queries + i, n), load<F>(values + i, n), sum); });
+        score += (weights ? weights[head] : 1) * fmaxf(sum_of(sum), 0);
+    }
+    return score;
+}
+
 // For R rows, c = keep * c + a b, where b is float16. Rounds `columns` up to a block, which divides 64.
 // Prefetches `ahead` in step with b, unless it is null.
 template <int R>

@@ -61,3 +61,9 @@ template <bool> INLINE I dot4(I partial, U codes, I inputs) {
 }
 
 INLINE I widen(I partial) { return (partial << 16 >> 16) + (partial >> 16); }
+
+INLINE void store_halves(uint16_t* p, F v) {
+    for (int i = 0; i < LANES; i++) p[i] = to_half(v[i]);
+}
+
+INLINE F load_codes(const int8_t* p) { return to_float(I{p[0], p[1], p[2], p[3]}); }

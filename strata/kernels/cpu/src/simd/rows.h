@@ -21,10 +21,14 @@ INLINE F silu(F x) {
     return (x < 0 ? x * small : x) / (1 + small);
 }
 
-void activate(Activation activation, const float* gate, const float* up, int count, float* out) {
+void activate(Activation activation, float limit, const float* gate, const float* up, int count, float* out) {
     for_vectors(count, [&](int i, int n) INLINED {
         F x = load<F>(up + i, n);
-        if (activation == Activation::SWIGLU) x *= silu(load<F>(gate + i, n));
+        if (activation == Activation::SWIGLU) {
+            F gating = load<F>(gate + i, n), most = splat(limit);
+            x = (x > most ? most : x < -most ? -most : x) * silu(gating > most ? most : gating);
+        }
+        if (activation == Activation::SILU) x = silu(x);
         if (activation == Activation::RELU2) x = x < 0 ? F{} : x * x;
         store(out + i, x, n);
     });

@@ -37,7 +37,8 @@ INLINE F to_float(I v) { return __builtin_convertvector(v, F); }
 // Each of these headers defines:
 //   transposed(p, stride)  lane r holds the 16 bytes at p + r * stride, as four words
 //   from_half(U)           the low half of each lane, a float16
-//   load_halves, to_half   float16 in memory
+//   load_halves, store_halves, to_half: float16 in memory
+//   load_codes             signed bytes as floats
 //   look_up(table, U)      each byte, below 16, replaced from the table
 //   gather(table, U*, n)   replaces each word from the table
 //   repeat_byte(U, i)      each word filled with its byte i
