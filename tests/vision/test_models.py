@@ -39,6 +39,8 @@ class Chat(Reference):
         self.sampling = Sampling(temperature=3.0, logit_bias=banned)
 
     def start(self, **options):
+        if (block := self.path.with_name("mtp-" + self.path.name)).exists():
+            options["draft_model"] = str(block)
         return start(self.path, self.name, projector=str(self.projector), **options)
 
     def request(self, parts, tokens=12):
@@ -53,7 +55,7 @@ class Chat(Reference):
         assert_same(expected, torch.stack(generation.logits), 5e-5 if self.name == "cpu" else 3e-2)
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=[*VARIANTS, "qwen4exp-vl"])
 def variant(request):
     return request.param
 
@@ -94,7 +96,9 @@ def test_drafts_after_pictures_change_nothing(chat):
     only_few = {token: -math.inf for token in range(chat.renderer.tokenizer.vocab_size) if token not in FEW}
     chat.sampling = Sampling(temperature=9, logit_bias=only_few)
     requests = [chat.request(parts, 30) for parts in MESSAGES]
-    off, on = (Session(chat.start(mtp=mtp, deterministic=True), 20).generate(*requests) for mtp in (0, 3))
+    runners = [chat.start(mtp=mtp, deterministic=True) for mtp in (0, 3)]
+    assert runners[1].ready.mtp
+    off, on = (Session(runner, 20).generate(*requests) for runner in runners)
     assert [each.tokens for each in on] == [each.tokens for each in off]
     assert all(each.drafted > each.drafts_accepted > 3 for each in on)
     for generation, parts in zip(on, MESSAGES, strict=True):
