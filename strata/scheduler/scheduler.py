@@ -220,7 +220,7 @@ class Scheduler:
             drafts = min(drafts, len(sequence.masks) - 1) if sequence.masks else drafts
             drafts = self._reserve(sequence, sequence.scheduled + 1, drafts)
             end = sequence.scheduled + 1 + drafts
-            launched.append(self._launch(sequence, end, drafts, max(depth, self.depth.probing)))
+            launched.append(self._launch(sequence, end, drafts, depth or int(self.depth.probing)))
         return launched
 
     def _launch(self, sequence: Sequence, end: int, drafts: int = 0, ahead: int = 0) -> Launched:
