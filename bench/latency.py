@@ -1,12 +1,16 @@
-"""Long prompts and many streams, through HTTP: python bench/latency.py MODEL.gguf [flags of strata-server]
+"""Long prompts and many streams, through HTTP. Other flags go to strata-server.
+
+    python bench/synth.py qwen36 qwen36.gguf && python bench/latency.py qwen36.gguf
+    python bench/latency.py small.gguf --long 900 --running 2 --running-reply 900 --streams 8 --reply 32 --huge 1000
 
 Reports the longest gap that running streams see while a long prompt is read, the total rate of many streams, and the
-time of a huge prompt. -np and -c are set to fit, unless they are given.
+time of a huge prompt. -np and -c are set to fit, unless they are given. The server's log is printed if a part fails.
 """
 
 import argparse
 import asyncio
 import statistics
+import tempfile
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +26,7 @@ from strata.loadtest.loops import Load, Run
 from strata.loadtest.report import Trace, summarise
 
 PROMPT = 64
+LOG_LINES = 60
 SETTLED_CHUNKS = 32  # that each stream has had when the long prompt is sent
 
 
@@ -111,15 +116,22 @@ def main() -> None:
     add("--streams", type=int, default=64, help="for the total rate; 0 skips it")
     add("--reply", type=int, default=512, help="tokens for each of them")
     add("--huge", type=int, default=131072, help="tokens in the prompt that is read alone; 0 skips it")
-    add("--deadline", type=float, default=42, help="seconds for all three, after the server is ready")
+    add("--deadline", type=float, default=90, help="seconds for all three, after the server is ready")
     args, flags = parser.parse_known_args()
 
     beside = args.long + args.running * (PROMPT + args.running_reply)
     pool = max(beside, args.streams * (2 * PROMPT + args.reply), args.huge) + 1024
-    with serve(args.model, "-np", max(args.streams, args.running + 1), "-c", pool, *flags) as (url, _, seconds):
-        print(f"{args.model.name}: ready in {seconds:.1f} s", flush=True)
-        well = uvloop.run(measure(url, args))
-    raise SystemExit(not well)
+    sizes, well = ("-np", max(args.streams, args.running + 1), "-c", pool), False
+    with tempfile.TemporaryFile("w+") as log:
+        try:
+            with serve(args.model, *sizes, *flags, log=log) as (url, _, seconds):
+                print(f"{args.model.name}: ready in {seconds:.1f} s", flush=True)
+                well = uvloop.run(measure(url, args))
+        finally:
+            if not well:
+                log.seek(0)
+                print("".join([line for line in log if " /v1/completions: " not in line][-LOG_LINES:]))
+    raise SystemExit(int(not well))
 
 
 if __name__ == "__main__":

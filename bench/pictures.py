@@ -1,6 +1,9 @@
 """Times Nemotron's picture encoder at its full size, with random weights, and checks its memory against the plan.
 
-python bench/pictures.py   # writes 1.7 GB to the temporary folder; --layers N for fewer blocks
+    python bench/pictures.py              # on a GPU; writes 1.7 GB to the temporary folder, and downloads nothing
+    python bench/pictures.py --layers 2   # on the CPU, where only the smallest picture is timed
+
+The exit status is 1 if a picture took more memory than was planned.
 """
 
 import argparse
@@ -90,7 +93,7 @@ def milliseconds(encoder: Encoder, picture: Picture) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
@@ -99,19 +102,24 @@ def main() -> None:
         write_projector(Path(folder, "mmproj.gguf"), args.layers)
         encoder = open_encoder(Path(folder, "mmproj.gguf"), args.device, MODEL_WIDTH)
     weights = torch.cuda.memory_allocated(args.device) if on_gpu else 0
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(args.device)
     print(f"{torch.cuda.get_device_name(args.device)}, weights {weights / MIB:.0f} MiB" if on_gpu else "CPU")
+    planned, peak = encoder.working_bytes(), 0
     for (width, height), runs in SIZES.items() if on_gpu else [((640, 480), 1)]:
         picture = random_picture(encoder, width, height)
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats(args.device)
         _, first = milliseconds(encoder, picture)
         timings = [milliseconds(encoder, picture) for _ in range(runs)]
         launches, median = map(statistics.median, zip(*timings, strict=True))
-        line = (
-            f"{width}x{height}, {picture.tokens} tokens: {median:.1f} ms (launches {launches:.1f}, first {first:.1f})"
-        )
-        peak = f"peak {(torch.cuda.max_memory_allocated(args.device) - weights) / MIB:.0f} MiB, " if on_gpu else ""
-        print(f"{line}; {peak}planned {encoder.working_bytes() / MIB:.0f} MiB")
+        line = f"{width}x{height}, {picture.tokens} tokens: {median:.1f} ms"
+        line += f" (launches {launches:.1f}, first {first:.1f})"
+        if on_gpu:
+            peak = max(peak, used := torch.cuda.max_memory_allocated(args.device) - weights)
+            torch.cuda.reset_peak_memory_stats(args.device)
+            line += f"; peak {used / MIB:.0f} MiB"
+        print(line, flush=True)
+    print(f"planned {planned / MIB:.0f} MiB")
+    raise SystemExit(int(peak > planned))
 
 
 if __name__ == "__main__":
