@@ -5,9 +5,10 @@ import zlib
 from collections import Counter, deque
 from itertools import pairwise
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
-from strata.messages import MAX_MATCH, Disk, Move, Outcome, Picture, Place, Ready, Result, Token, Transferred
+from strata.messages import MAX_MATCH, Disk, Move, Outcome, Picture, Place, Ready, Result, Step, Token, Transferred
 from strata.scheduler.request import Generation
 from strata.scheduler.scheduler import Scheduler
 
@@ -79,6 +80,7 @@ class Device:
         self.files, self.transfers, self.disk_faults = {}, [], 0
 
     def run(self, step):
+        step = msgpack.decode(msgpack.encode(step), type=Step)  # as strict about types as the real one
         for admission in step.admissions:
             self.slots[admission.slot] = {"admission": admission, "pages": [], "last": None}
         routes = {
