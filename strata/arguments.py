@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import re
 import sys
@@ -18,6 +19,11 @@ from strata.http.info import SAMPLING
 from strata.http.options import Options
 from strata.llama_flags import add_llama_flags, translate, with_variables
 from strata.messages import MAX_DRAFTS, RunnerOptions, Sampling
+
+log = logging.getLogger("strata")
+
+# llama-server's cache types, and the bits that each gets here.
+CACHE_TYPES = {"f16": 16, "bf16": 16} | dict.fromkeys(("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"), 8)
 
 
 def depth(text: str) -> int | None:
@@ -135,6 +141,9 @@ def make_parser() -> Parser:
     add("-t", "--threads", type=or_default(count, None), help="CPU threads (about one for each physical core)")
     add("-cram", "--cache-ram", type=or_default(size, defaults.cache_ram), default=defaults.cache_ram, metavar="MIB",
         help="RAM for checkpoints, and for pages evicted from a GPU (%(default)s)")  # fmt: skip
+    for part, name in ("k", "keys"), ("v", "values"):
+        add(f"-ct{part}", f"--cache-type-{part}", choices=CACHE_TYPES, default="f16", metavar="TYPE",
+            help=f"of cached {name}: f16, or q8_0 if both flags say so (%(default)s)")  # fmt: skip
     add("--slot-save-path", metavar="FOLDER", help="for a cache that outlives a restart, and for saved slots (none)")
     add("--cache-disk", type=size, default=defaults.cache_disk, metavar="MIB", help="for that cache (%(default)s)")
     add("--cache-prompt", action=switch, default=True, help="reuse of earlier prompts, where a request does not say")
@@ -162,9 +171,18 @@ def make_parser() -> Parser:
     add("--expert-profile", metavar="FILE", help="routing counts to start from, or none (the model's, in the cache)")
     add("--expert-profile-save", metavar="FILE", help="where to keep routing counts, or none (likewise)")
 
-    parser.set_defaults(kv_bits=defaults.kv_bits)
     add_llama_flags(parser)
     return parser
+
+
+def kv_bits(keys: str, values: str) -> int:
+    """Keys and values have one type, which is never coarser than either flag asks."""
+    bits = max(CACHE_TYPES[keys], CACHE_TYPES[values])
+    if bits == 16 and CACHE_TYPES[keys] != CACHE_TYPES[values]:
+        log.warning("The KV cache stays f16: for 8 bits, give both -ctk q8_0 and -ctv q8_0.")
+    elif bits == 8 and {keys, values} != {"q8_0"}:
+        log.warning("The KV cache is q8_0, the smallest type here.")
+    return bits
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -172,6 +190,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     words, unknown = with_variables(parser, sys.argv[1:] if argv is None else argv, os.environ)
     args = parser.parse_args(words)
     translate(parser, args, unknown)
+    args.kv_bits = kv_bits(args.cache_type_k, args.cache_type_v)
     for flag, file in ("--chat-template-file", args.chat_template_file), ("--mmproj", args.pictures and args.projector):
         if file and not Path(file).is_file():  # before a long download, not after it
             parser.error(f"argument {flag}: {file} is not a file")

@@ -34,7 +34,6 @@ IGNORED = """
 
 # By reason. In place of `N`, a row may list the values that ask for nothing, and so pass.
 REFUSED = {
-    "the KV cache is always f16": "-ctk --cache-type-k f16,bf16 | -ctv --cache-type-v f16,bf16",
     "drafts come from an MTP block or from prompt lookup": """
         --spec-type none,draft-mtp,ngram-simple,ngram-cache,ngram-mod,ngram-map-k,ngram-map-k4v | -hfd --spec-draft-hf N
     """,

@@ -90,8 +90,7 @@ def test_a_flag_is_mapped(parse, line, expected):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("-ctk q8_0", "always f16"),
-        ("--cache-type-v q4_0", "always f16"),
+        ("-ctk f32", "q8_0"),
         ("--context-shift", "never shifted"),
         ("--spec-type draft-eagle3", "MTP"),
         ("-ts 1,1", "one GPU"),
@@ -114,6 +113,20 @@ def test_a_flag_is_mapped(parse, line, expected):
 def test_a_flag_is_refused_with_its_cause(refusal, line, cause):
     complaint = refusal(line)
     assert line.split()[0] in complaint and cause in complaint
+
+
+@pytest.mark.parametrize(
+    ("line", "bits", "warning"),
+    [
+        ("-ctk q8_0 -ctv q8_0", 8, ""),
+        ("-ctk bf16", 16, ""),
+        ("-ctk q8_0", 16, "give both"),
+        ("--cache-type-k q8_0 --cache-type-v q4_0", 8, "the smallest"),
+    ],
+)
+def test_the_cache_is_never_coarser_than_asked_and_says_when_it_is_finer(parse, caplog, line, bits, warning):
+    assert runner_options(parse(line), Path("m.gguf")).kv_bits == bits
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 
 
 def test_variables_stand_for_flags_and_yield_to_them(parse, caplog):
@@ -139,7 +152,7 @@ def test_variables_stand_for_flags_and_yield_to_them(parse, caplog):
 
 def test_a_bad_variable_is_refused(refusal):
     assert "LLAMA_ARG_JINJA" in refusal("", LLAMA_ARG_JINJA="maybe")
-    assert "always f16" in refusal("", LLAMA_ARG_CACHE_TYPE_V="q8_0")
+    assert "'q3'" in refusal("", LLAMA_ARG_CACHE_TYPE_V="q3")
 
 
 def test_a_key_file_as_people_save_it(parse, refusal, tmp_path):

@@ -57,9 +57,11 @@ class Runner:
         self.shapes, block = Shapes(sizes, kernels), find_mtp(sizes, file, kernels)
         if options.deterministic and not kernels.reads_file_layout:  # the only products that round alike in any batch
             cast("GpuKernels", kernels).matvec_rows = self.shapes.recorded_rows
-        self.model = model = load_model(file, kernels, 1 + self.shapes.drafts)
+        self.model = model = load_model(file, kernels, 1 + self.shapes.drafts, options.kv_bits)
         self.mtp = load_mtp(block, model) if block else None
         self.states = model.states + (self.mtp.states if self.mtp else [])
+        if options.kv_bits == 8 and not any(state.dtype == torch.int8 for state in self.states):
+            log.warning("-ctk and -ctv are ignored: this model has no cache that can be kept in 8 bits.")
         self.looks_up = options.mtp != 0 and (options.lookup or not self.mtp)
         history = 1 + most_tokens(options, model.trained_context) if self.looks_up or options.deterministic else 0
         self.sequences = sequences.allocate(self.slots, model.vocab, history, device)
