@@ -12,6 +12,7 @@ from strata.weights.metadata import Metadata
 from strata.weights.stored import ModelFile
 
 MERGE = 2  # a token is made of this many patches, in each direction
+MAX_PATCH = 64
 Count = Annotated[int, Meta(gt=0, lt=2**31)]
 Grid = tuple[int, int]  # rows and columns
 
@@ -68,7 +69,7 @@ class Projector:
             raise StrataError(f"{file.path.name}: {problem if name else 'not a projector (mmproj) file'}")
         self.kind = KINDS[name]
         self.width: int = clip.get("vision.projection_dim", Count)  # of the language model
-        self.patch: int = clip.get("vision.patch_size", Count)
+        self.patch: int = clip.get("vision.patch_size", Annotated[int, Meta(gt=0, le=MAX_PATCH)])
         self.side = MERGE * self.patch  # of a token, in pixels
         for key in ("projector.scale_factor", "spatial_merge_size"):
             clip.get(f"vision.{key}", Annotated[int, Meta(ge=MERGE, le=MERGE)], MERGE)

@@ -1,7 +1,6 @@
 """Files as cameras and editors save them, to pixels."""
 
 import base64
-import random
 import struct
 import zlib
 
@@ -91,18 +90,6 @@ def test_a_bad_file_names_its_cause(cause):
     for file in BAD_FILES[cause]:
         with pytest.raises(Unreadable, match=cause):
             pixels(file)
-
-
-def test_a_damaged_file_is_read_or_refused():
-    rng, refused = random.Random(0), 0
-    for file, _ in list(FILES.values()) * 10:
-        damaged = bytearray(file)
-        damaged[rng.randrange(len(file))] ^= 1 << rng.randrange(8)
-        try:
-            assert pixels(bytes(damaged)).shape[2] == 3
-        except Unreadable:
-            refused += 1
-    assert 0 < refused < 10 * len(FILES)
 
 
 @pytest.fixture(params=MARKERS)

@@ -1,4 +1,4 @@
-"""A damaged model file either works or is refused with a StrataError."""
+"""A damaged model, projector or picture either works or is refused with a StrataError."""
 
 import struct
 from dataclasses import replace
@@ -7,13 +7,22 @@ from unittest.mock import patch
 import gguf
 import numpy as np
 import pytest
+import torch
 
+from strata.chat.decoding import Unreadable, opened, upright_rgb
+from strata.chat.pictures import PictureReader
 from strata.errors import StrataError
 from strata.server import load_text_side
+from strata.vision import open_encoder
 from strata.weights.reader import open_model
+from tests.chat.test_pictures import FILES
 from tests.driver import read, start
 from tests.fuzz.mutate import FLOATS, INTEGERS, TEXTS, splice
+from tests.pictures import inline, noise
+from tests.vision.references import VARIANTS, projector_of
 
+MODELS = ["llama-odd", "granitemoe-odd", "nemotron-latent", "nemotron-puzzle", "qwen35moe"]
+MODELS += ["qwen4exp-odd", "deepseek4-odd"]
 # Keys that the tiny files lack. The first are under the architecture's name.
 OPTIONAL = ["rope.scaling.factor", "rope.scaling.type", "attention.key_length", "attention.scale", "logit_scale"]
 OPTIONAL += ["nextn_predict_layers", "expert_group_count", "expert_group_used_count", "expert_weights_scale"]
@@ -41,7 +50,7 @@ def small_file(path):
 
 
 def test_the_header_reader(fuzz, tmp_path):
-    path, opened = tmp_path / "model-00001-of-00002.gguf", 0
+    path, usable = tmp_path / "model-00001-of-00002.gguf", 0
     valid = small_file(path)
     numbers = [struct.pack("<Q", each % 2**64)[:size] for each in [*INTEGERS, *range(45)] for size in (1, 4, 8)]
     for rng in fuzz.cases(2000):
@@ -54,8 +63,8 @@ def test_the_header_reader(fuzz, tmp_path):
         with fuzz.trying(data, allowed=StrataError), np.errstate(all="ignore"):
             for tensor in open_model(path).tensors.values():
                 assert tensor.values().shape == tensor.shape
-            opened += 1
-    assert opened
+            usable += 1
+    assert usable
 
 
 def other_value(rng, old):
@@ -79,12 +88,12 @@ def changed(rng, file, keys):
     return changes, replace(file, metadata=metadata)
 
 
-@pytest.mark.parametrize("variant", ["llama-odd", "granitemoe-odd", "nemotron-latent", "nemotron-puzzle", "qwen35moe"])
+@pytest.mark.parametrize("variant", MODELS)
 def test_loading_and_running_with_other_metadata(fuzz, tiny, variant):
     file = open_model(tiny(variant)[1])
     prefix = file.metadata["general.architecture"] + "."
     keys = [key for key in file.metadata if key.startswith(prefix)] + [prefix + key for key in OPTIONAL]
-    for rng in fuzz.cases(20):
+    for rng in fuzz.cases(12):
         changes, damaged = changed(rng, file, keys)
         with fuzz.trying(changes, allowed=StrataError), patch("strata.runner.runner.open_model", lambda _: damaged):  # noqa: B023
             runner = start(file.path, "reference", context=64, slots=2, cache_ram=0, mtp=rng.choice([0, None]))
@@ -101,3 +110,32 @@ def test_the_tokenizer_and_template_with_other_metadata(fuzz, tiny):
             tokenizer = load_text_side(file.path, None)[0]
             ids = tokenizer.encode("The user 日本 <|im_end|>\n", add_special=True)
             tokenizer.decode([*ids, *range(tokenizer.vocab_size)])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_encoder_with_other_metadata(fuzz, tiny, variant):
+    file = open_model(projector_of(tiny(variant)[1]))
+    keys = [key for key in file.metadata if key.startswith("clip.")]
+    for rng in fuzz.cases(30):
+        changes, damaged = changed(rng, file, keys)
+        with fuzz.trying(changes, allowed=StrataError), patch("strata.vision.open_model", lambda _: damaged):  # noqa: B023
+            encoder = open_encoder(file.path, torch.device("cpu"), 64)
+            picture = PictureReader(encoder.projector).fit(noise(rng.randint(1, 200), rng.randint(1, 200)))
+            assert 0 < picture.tokens <= encoder.most_tokens
+            assert len(list(encoder.encode(picture))) == encoder.stages - 1
+
+
+@pytest.mark.filterwarnings("ignore:::PIL.Image", "ignore::UserWarning")
+def test_the_picture_decoder(fuzz):
+    files = [file for file, _ in FILES.values()]
+    inserts, usable = [bytes([byte]) * count for byte in (0, 1, 8, 16, 127, 255) for count in (1, 2, 4)], 0
+    for rng in fuzz.cases(500):
+        data = rng.choice(files)
+        for _ in range(rng.choice([1, 1, 3])):
+            data = splice(rng, data, inserts)
+        with fuzz.trying(data, allowed=Unreadable):
+            with opened(inline(data)) as file:
+                decoded = upright_rgb(file)
+            assert decoded.mode == "RGB" and min(decoded.size) > 0
+            usable += 1
+    assert usable

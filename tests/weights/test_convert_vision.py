@@ -3,7 +3,9 @@ import json
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 
+from strata.weights.hub import find_projector, resolve
 from strata.weights.reader import open_model
 from tests.tiny import VISION_VARIANTS
 from tests.weights.copies import Copy
@@ -36,6 +38,15 @@ def test_nemotron_as_published_keeps_its_mtp_block_and_bounds(tiny):
     assert "blk.4.nextn.eh_proj.weight" in open_model(path).tensors
     keys = projector(path).metadata
     assert (keys["clip.vision.image_min_pixels"], keys["clip.vision.image_max_pixels"]) == (16 * 256, 192 * 256)
+
+
+@pytest.mark.parametrize("variant", VISION_VARIANTS)
+def test_a_checkpoint_given_as_the_model_brings_its_projector(tiny, variant, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", tmp_path)
+    path = tiny(variant)[1]
+    model = str(path.with_name(variant))
+    found = find_projector(model, resolve(model))
+    assert found.is_relative_to(tmp_path) and open_model(found).tensors.keys() == projector(path).tensors.keys()
 
 
 def test_a_projector_is_never_quantised(tiny):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from strata.errors import StrataError
@@ -18,3 +20,9 @@ def test_a_missing_or_mistyped_key_is_named_in_one_short_line(key, type):
     with pytest.raises(StrataError, match=rf"llama\.{key}") as caught:
         KEYS.get(key, type)
     assert "\n" not in str(caught.value) and len(str(caught.value)) < 200
+
+
+@pytest.mark.parametrize("value", [1e308, 5e-324, math.inf, math.nan, [1.0, -1e39]])
+def test_a_number_that_no_kernel_could_take_is_refused(value):
+    with pytest.raises(StrataError, match="32-bit float"):
+        Metadata({"limit": value}).get("limit", float | list[float])
