@@ -49,6 +49,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--reply", type=int, default=512, help="tokens for each stream")
     parser.add_argument("--decode-only", action="store_true")
+    parser.add_argument("--after", type=int, metavar="N", help="also time one stream after a prompt of N tokens")
     parser.add_argument("--restart", action="store_true", help="then start the server a second time")
     args, flags = parser.parse_known_args()
     flags += "--device", "cuda"
@@ -61,6 +62,9 @@ def main() -> None:
             for streams in args.streams:
                 rates = [load(url, streams, PROMPT, args.reply, seed).decode_per_second for seed in seeds]
                 rows[f"{streams} at once, tokens/s"] = rates
+            if args.after:
+                rates = [load(url, 1, args.after, args.reply, seed).decode_per_second for seed in seeds]
+                rows[f"1 after {args.after}, tokens/s"] = rates
             if not args.decode_only:
                 rows["prefill, tokens/s"] = [load(url, 1, LONG_PROMPT, 1, seed).prompt_per_second for seed in seeds]
                 rows["regenerate, ms"] = [regenerate_ms(url) for _ in seeds]
@@ -68,7 +72,7 @@ def main() -> None:
         log.seek(0)
         print(*(line for line in log if "expert" in line), sep="", end="")
     for name, values in rows.items():
-        print(f"{name:22} {statistics.median(values):8.1f}   by round: {' '.join(f'{each:.0f}' for each in values)}")
+        print(f"{name:24} {statistics.median(values):8.1f}   by round: {' '.join(f'{each:.0f}' for each in values)}")
     print(f"{compiled_kernels() - at_start} kernels were compiled for requests")
     if args.restart:
         with serve(args.model, *flags) as (_, _, seconds):

@@ -24,7 +24,7 @@ CORPUS = (
     "Hello world, this is the story of the little server that streams tokens to all of its readers."
 )
 
-_COMMON = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "bos_token_id": 0, "eos_token_id": 2}
+COMMON = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "bos_token_id": 0, "eos_token_id": 2}
 _WIDE = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
 _ODD = {"hidden_size": 36, "num_attention_heads": 3, "num_key_value_heads": 1, "num_hidden_layers": 3}
 _MULTIPLIERS = {
@@ -73,7 +73,7 @@ def build(variant, folder, type="f32"):
 
 def _save(variant, checkpoint):
     if variant in VISION_VARIANTS:
-        return tiny_vision.save(variant, checkpoint, tokenizer(), _COMMON, _generator(variant), LOGIT_STD)
+        return tiny_vision.save(variant, checkpoint, tokenizer(), COMMON, _generator(variant), LOGIT_STD)
     model = random_model(variant)
     model.save_pretrained(checkpoint)
     if variant in HYBRID_VARIANTS:
@@ -92,11 +92,11 @@ def _generator(variant):
 def random_model(variant):
     generator = _generator(variant)
     if variant in FLASH_VARIANTS:
-        return tiny_flash.random_model(variant, _COMMON, generator, LOGIT_STD)
+        return tiny_flash.random_model(variant, COMMON, generator, LOGIT_STD)
     if variant in HYBRID_VARIANTS:
-        return tiny_hybrids.random_model(variant, _COMMON, generator, LOGIT_STD)
+        return tiny_hybrids.random_model(variant, COMMON, generator, LOGIT_STD)
     config = transformers.AutoConfig.for_model(
-        variant.removesuffix("-odd"), rms_norm_eps=1e-5, **_COMMON, **_CONFIGS[variant]
+        variant.removesuffix("-odd"), rms_norm_eps=1e-5, **COMMON, **_CONFIGS[variant]
     )
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()

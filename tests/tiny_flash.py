@@ -1,7 +1,7 @@
 """The DeepSeek V4-Flash and Qwen3.8-Flash-Next variants of tests/tiny.py.
 
-Each has an MTP block in a file of its own: `path.with_name("mtp-" + path.name)`. Within 150 tokens they pass their
-window, complete a slot of 128 tokens and drop most blocks. Flash-Next's n-grams restart after the token `PLE_EOS`.
+Each has an MTP block in a file of its own. Within 150 tokens they pass their window, complete a slot of 128 tokens and
+drop most blocks. Flash-Next's n-grams restart after the token `PLE_EOS`.
 """
 
 import copy
@@ -14,6 +14,10 @@ import transformers
 from tests.tiny_hybrids import qwen_config, randomise, spread_decay
 
 PLE_EOS = 77
+
+
+def mtp_file(path):
+    return str(path.with_name("mtp-" + path.name))
 
 
 def _deepseek(ratios, width, attention, output, experts, window):

@@ -4,7 +4,8 @@ import torch
 
 import strata.kernels.cpu._native as native
 from strata.experts.placement import Placement
-from strata.kernels.cpu.kernels import CpuKernels, address
+from strata.kernels.cpu.kernels import CpuKernels
+from strata.kernels.cpu.passed import address
 from strata.kernels.interface import ExpertWeights
 from strata.kernels.mailbox import Mailbox
 

@@ -53,6 +53,15 @@ def test_every_path_equals_transformers(tiny, variant, path):
 
 
 @needs_gpu
+@pytest.mark.parametrize("path", ["cpu and pcie", "streamed"])
+@pytest.mark.parametrize("variant", ["deepseek4-odd", "qwen4exp-odd"])
+def test_the_flash_families_split_too(tiny, variant, path):
+    model, file = tiny(variant)
+    logits, positions = read(start(file, "gpu", threads=2, **PATHS[path]), TOKENS, COUNTS)
+    assert divergences(transformers_logits(model, TOKENS)[positions], logits).median() < 3e-3
+
+
+@needs_gpu
 @pytest.mark.parametrize("path", PATHS)
 def test_quantised_experts_agree_wherever_they_are(tiny, path):
     file = tiny("granitemoe", "q4_0")[1]

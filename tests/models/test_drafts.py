@@ -19,7 +19,8 @@ from tests.driver import Session, divergences, start
 from tests.models.test_families import FAST, text, transformers_logits
 from tests.respell import Draft, mtp_tensors_missing, split_mtp_head
 from tests.scheduler.simulator import NoRepeats
-from tests.tiny import MTP_VARIANTS, VOCAB_SIZE
+from tests.tiny import FLASH_VARIANTS, MTP_VARIANTS, VOCAB_SIZE
+from tests.tiny_flash import mtp_file
 
 FEW = [10, 150, 300]  # among so few tokens, even a random block is often right
 ONLY_FEW = {token: -math.inf for token in range(VOCAB_SIZE) if token not in FEW}
@@ -46,6 +47,7 @@ def converse(runner):
 
 CASES = [("nemotron-latent", {"mtp": 3}), ("qwen35moe", {"mtp": 5}), ("qwen35moe", {"mtp": None})]
 CASES += [("qwen35moe", {"mtp": 2, "lookup": True}), ("granitemoe", {"mtp": 7})]
+CASES += [("deepseek4", {"mtp": 3}), ("qwen4exp", {"mtp": 4})]
 SPLIT = [{}, {"expert_share": 0.5, "threads": 2}] if HAS_GPU else [{}]
 
 
@@ -54,7 +56,8 @@ SPLIT = [{}, {"expert_share": 0.5, "threads": 2}] if HAS_GPU else [{}]
 @pytest.mark.parametrize(("variant", "flags"), CASES, ids=str)
 def test_tokens_and_logprobs_are_the_same_with_drafts(tiny, variant, flags, split, name):
     path = tiny(variant, "q8_0")[1]
-    off, on = (converse(start(path, name, deterministic=True, **split, **each)) for each in ({}, flags))
+    both = split | ({"draft_model": mtp_file(path)} if variant in FLASH_VARIANTS else {})
+    off, on = (converse(start(path, name, deterministic=True, **both, **each)) for each in ({}, flags))
     assert [each._unread for each in on] == [each._unread for each in off]
     assert [each._unread for each in on[-5:]] == [each._unread for each in on[:5]]
     assert [(each.cached, each.finish) for each in on] == [(each.cached, each.finish) for each in off]
@@ -127,13 +130,10 @@ def outside_drafts(model, checkpoint, tokens, drafts):
     return torch.stack(rows)
 
 
-@pytest.mark.parametrize("name", ["reference", *FAST])
-@pytest.mark.parametrize("variant", MTP_VARIANTS)
-def test_drafts_are_what_the_block_predicts(tiny, variant, name):
-    """After a chunked prompt, a cached turn and windows, with the trunk's rows in place of the block's own."""
-    model, path = tiny(variant)
-    session, sampling = Session(start(path, name, mtp=3), max_rows=8), Sampling(temperature=0)
-    (first,) = session.generate(Request(text(11), 6, Sampling(temperature=9, logit_bias=ONLY_FEW)))
+def foreseen(runner, length):
+    """Four times: the tokens so far, and their three drafts. They follow a chunked prompt, a cached turn and windows."""
+    session, sampling = Session(runner, max_rows=8), Sampling(temperature=0)
+    (first,) = session.generate(Request(text(length), 12, Sampling(temperature=20, logit_bias=ONLY_FEW)))
     prompt, seen, complete = first.request.prompt + first.tokens + text(2), [], session.scheduler.complete
 
     def watch(result):
@@ -141,9 +141,18 @@ def test_drafts_are_what_the_block_predicts(tiny, variant, name):
         seen.extend((list(each.tokens), each.drafts) for each in session.scheduler.running if len(each.drafts) == 3)
 
     session.scheduler.complete = watch
-    assert first.drafts_accepted and session.generate(Request(prompt, 14, sampling))[0].cached
-    chosen = [(outside_drafts(model, path.with_name(variant), *each).argmax(1).tolist(), each[1]) for each in seen[:4]]
-    assert len(chosen) == 4 and all(expected == drafts for expected, drafts in chosen), chosen
+    assert first.drafts_accepted and session.generate(Request(prompt, 14, sampling))[0].cached and len(seen) >= 4
+    return seen[:4]
+
+
+@pytest.mark.parametrize("name", ["reference", *FAST])
+@pytest.mark.parametrize("variant", MTP_VARIANTS)
+def test_drafts_are_what_the_block_predicts(tiny, variant, name):
+    """With the trunk's rows in place of the block's own."""
+    model, path = tiny(variant)
+    seen = foreseen(start(path, name, mtp=3), 11)
+    chosen = [(outside_drafts(model, path.with_name(variant), *each).argmax(1).tolist(), each[1]) for each in seen]
+    assert all(expected == drafts for expected, drafts in chosen), chosen
 
 
 def test_the_shortlist_takes_in_the_tokens_that_turn_up(tiny, monkeypatch):

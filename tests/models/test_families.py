@@ -13,19 +13,22 @@ from strata.messages import Sampling
 from strata.scheduler.request import Request
 from tests.backends import HAS_GPU, backend
 from tests.driver import Session, divergences, read, start, verify
-from tests.respell import SPELLINGS
-from tests.tiny import HYBRID_VARIANTS, VARIANTS, VOCAB_SIZE
+from tests.respell import FLASH_SPELLINGS, SPELLINGS, Draft
+from tests.tiny import FLASH_VARIANTS, HYBRID_VARIANTS, VARIANTS, VOCAB_SIZE
+from tests.tiny_flash import PLE_EOS
 
 FAST = ["cpu", "gpu"] if HAS_GPU else ["cpu"]
-ALL = [*VARIANTS, *HYBRID_VARIANTS]
+ALL = [*VARIANTS, *HYBRID_VARIANTS, *FLASH_VARIANTS]
 WIDE = ["llama", "granitemoe", "nemotron-latent", "nemotron-nano", "nemotron-puzzle", "qwen35moe"]
+WIDE += ["deepseek4", "qwen4exp"]
 SPLITS = {"whole": [150], "chunked": [70, 1, 9, 3, 48, 19], "stepwise": [126] + [1] * 24}
 
 runner_for = functools.lru_cache(2)(start)
 
 
 def text(length, seed=0):
-    return random.Random(seed).choices(range(3, VOCAB_SIZE), k=length)
+    tokens = random.Random(seed).choices(range(3, VOCAB_SIZE), k=length)
+    return [PLE_EOS if index % 71 == 70 else token for index, token in enumerate(tokens)]
 
 
 @torch.no_grad()
@@ -49,9 +52,10 @@ def tolerance(variant, name):
     """The GPU reads prompts in float16, which a recurrence remembers, and a swap of two experts all the more.
 
     transformers moves as far from itself when its activations are rounded so. A lost state moves logits by over 1.
+    Indexers keep float16 keys on any device, so near-tied blocks swap too.
     """
     if name == "cpu" or variant in VARIANTS:
-        return 5e-5
+        return 3e-3 if variant in FLASH_VARIANTS else 5e-5
     return 3e-2 if variant in WIDE else 2e-3
 
 
@@ -93,11 +97,11 @@ def test_batched_and_restored_equal_transformers(tiny, variant, name):
     ("variant", "type"), [*((each, "f32") for each in ALL), *((each, "q8_0") for each in WIDE[1:])]
 )
 def test_windows_equal_single_steps_bit_for_bit(tiny, variant, type, name):
-    """They cross a page's end, and the drafts after the accepted ones leave no trace."""
+    """They cross the end of a page, of blocks and of rings, and the drafts after the accepted ones leave no trace."""
     runner, windows = start(tiny(variant, type)[1], name, mtp=5), [(size, 0) for size in (2, 3, 4, 5, 6)]
     windows += [(6, 2), (2, 1), (5, 4), (4, 1), (1, 0), (3, 0)]
-    verified, tokens = verify(runner, text(50), windows)
-    stepped, _ = read(start(tiny(variant, type)[1], name), tokens[:-1], [50] + [1] * (len(tokens) - 51))
+    verified, tokens = verify(runner, text(114), windows)
+    stepped, _ = read(start(tiny(variant, type)[1], name), tokens[:-1], [114] + [1] * (len(tokens) - 115))
     assert len(verified) == 1 + sum(size - wrong for size, wrong in windows) and torch.equal(verified, stepped)
 
 
@@ -124,7 +128,7 @@ class RoundingKernels(ReferenceKernels):
 
 
 @pytest.mark.parametrize("name", FAST)
-@pytest.mark.parametrize(("variant", "type"), [*zip(WIDE, ["q8_0", "q4_0"] * 3, strict=True)])
+@pytest.mark.parametrize(("variant", "type"), [*zip(WIDE, ["q8_0", "q4_0"] * 4, strict=True)])
 def test_quantised_differs_from_exact_arithmetic_only_by_rounding(tiny, variant, type, name):
     path, counts = tiny(variant, type)[1], [70, 10, 10, 4, 4] + [1] * 16
     exact, rounded, actual = (
@@ -163,9 +167,18 @@ def test_the_plain_kernels_equal_transformers(tiny, variant):
     assert_same(transformers_logits(model, text(70))[positions], logits, 5e-6)
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("variant", FLASH_VARIANTS)
+def test_the_indexers_drop_blocks_that_would_matter(tiny, tmp_path, variant):
+    model, path = tiny(variant)
+    dense = Draft(path)
+    dense.set("attention.indexer.top_k", 256)
+    logits, positions = read(start(dense.write(tmp_path / "dense.gguf"), "cpu"), text(150), SPLITS["stepwise"])
+    assert divergences(transformers_logits(model, text(150))[positions], logits).median() > 0.03
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS | FLASH_SPELLINGS)
 def test_every_published_spelling_loads(tiny, tmp_path, spelling):
-    variant, rewrite = SPELLINGS[spelling]
+    variant, rewrite = (SPELLINGS | FLASH_SPELLINGS)[spelling]
     model, path = tiny(variant)
     logits, positions = read(start(rewrite(path, tmp_path / "respelled.gguf"), "cpu"), text(30), [26, 1, 1, 1, 1])
     assert_same(transformers_logits(model, text(30))[positions], logits)
