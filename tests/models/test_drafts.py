@@ -131,7 +131,7 @@ def outside_drafts(model, checkpoint, tokens, drafts):
 
 
 def foreseen(runner, length):
-    """Four times: the tokens so far, and their three drafts. They follow a chunked prompt, a cached turn and windows."""
+    """Four times: the tokens so far, and three drafts. They follow a chunked prompt, a cached turn and windows."""
     session, sampling = Session(runner, max_rows=8), Sampling(temperature=0)
     (first,) = session.generate(Request(text(length), 12, Sampling(temperature=20, logit_bias=ONLY_FEW)))
     prompt, seen, complete = first.request.prompt + first.tokens + text(2), [], session.scheduler.complete

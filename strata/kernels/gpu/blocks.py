@@ -28,17 +28,18 @@ class Keys(NamedTuple):
 
     pages: Tensor
     table: Tensor
-    chosen: Tensor | None
+    chosen: Tensor
     page_stride: tl.constexpr
     table_stride: tl.constexpr
     tokens: tl.constexpr
-    most: tl.constexpr  # chosen for a row
+    most: tl.constexpr  # chosen for a row; at 0, all blocks count
 
 
 def keys(blocks: Blocks, batch: Batch) -> Keys:
-    most = 0 if blocks.chosen is None else blocks.chosen.shape[1]
+    # Triton cannot compare a tuple that holds a None.
+    chosen, most = (batch.page_table, 0) if blocks.chosen is None else (blocks.chosen, blocks.chosen.shape[1])
     sizes = blocks.pages.stride(0), batch.page_table.stride(0), blocks.tokens, most
-    return Keys(blocks.pages, batch.page_table, blocks.chosen, *map(tl.constexpr, sizes))
+    return Keys(blocks.pages, batch.page_table, chosen, *map(tl.constexpr, sizes))
 
 
 @triton.jit

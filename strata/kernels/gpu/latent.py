@@ -43,7 +43,7 @@ def attend_list(
     count = near
     if B is not None:
         complete = (position + 1) // B.tokens
-        count += complete if B.chosen is None else tl.minimum(complete, B.most)
+        count += complete if B.most == 0 else tl.minimum(complete, B.most)
     count = tl.where(slot < 0, 0, count)
     each = tl.cdiv(count, tl.num_programs(1) * TOKENS) * TOKENS
     q = saturate(load_queries(queries + row.to(tl.int64) * STRIDE, head, position, None, H))
@@ -55,7 +55,7 @@ def attend_list(
         at = recall(R, slots, row, slot, position, index)
         if B is not None:
             far, block = index >= near, tl.maximum(index - near, 0)
-            if B.chosen is not None:
+            if B.most > 0:
                 block = tl.load(B.chosen + row * B.most + block, far, 0)
             at = tl.where(far, key_place(B, slot, block, far, H.size), at)
         if H.size % 8 == 0:
