@@ -4,6 +4,9 @@ import asyncio
 import shutil
 import socket
 import stat
+import subprocess
+import sys
+from pathlib import Path
 
 import aiohttp
 import psutil
@@ -15,6 +18,7 @@ from strata.messages import RunnerOptions, Span, Step
 from strata.runner.process import RunnerProcess
 from tests.http.scripted import Api, events, scripted_api, until
 from tests.http.test_metrics import scrape
+from tests.runner.test_nan import POISON, poisoned
 from tests.test_server import LONG, PROMPT, started
 
 FLAGS = "-t", "1", "--mtp", "0", "-cram", "16"
@@ -142,6 +146,25 @@ async def test_the_cache_and_saved_slots_outlive_the_server(model, session, tmp_
         assert program.log_until("damaged")
     assert [cached for cached, _ in replies] == [347, 347, 0]
     assert [logprobs for _, logprobs in replies] == [pytest.approx(each, abs=1e-3) for each in expected]
+
+
+async def test_nan_logits_reach_their_client_as_an_error(tiny, session, tmp_path):
+    with started(poisoned(tiny("qwen35moe", "q8_0")[1], tmp_path), "-t", "1", "-cram", "16") as program:
+        program.log_until("ready")
+        api = Api(program.url, session)
+        assert "NaN" in (await api.complete(500, prompt=[*PROMPT, POISON]))["error"]["message"]
+        async with api.open("/v1/completions", prompt=PROMPT, logit_bias={POISON: 100}, stream=True) as response:
+            first, last = await read_on(response)
+        assert first["choices"] and "NaN" in last["error"]["message"]
+        reply = await api.complete(prompt=PROMPT, max_tokens=40, ignore_eos=True, logit_bias={POISON: -100})
+        assert reply["usage"]["completion_tokens"] == 40 and (await scrape(api))["strata_runner_restarts_total"] == 0
+
+
+def test_a_short_soak(model, tmp_path):
+    soak = sys.executable, Path(__file__).parents[1] / "bench" / "soak.py", model, "--minutes", "0.2", "--drift", "0.01"
+    flags = "-t", "1", "-c", "4096", "-cram", "16", "--slot-save-path", tmp_path, "--cache-disk", "4"
+    result = subprocess.run([*soak, *flags], capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0 and "2 restarts" in result.stdout, result.stdout + result.stderr
 
 
 async def test_a_client_that_stops_reading_is_dropped_and_holds_nobody_up(monkeypatch):

@@ -7,9 +7,8 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from strata.kernels.interface import NOT_A_NUMBER
 from strata.messages import MAX_DRAFTS, MAX_TOP_LOGPROBS, Outcome, Span, Token
-
-NOT_A_NUMBER = -2  # drawn from logits that hold a NaN
 
 
 def fetch(tensor: Tensor) -> Tensor:
