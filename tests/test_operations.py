@@ -1,11 +1,13 @@
 """The real program meets faults, and is stopped."""
 
 import asyncio
+import json
 import shutil
 import socket
 import stat
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import aiohttp
@@ -167,18 +169,35 @@ def test_a_short_soak(model, tmp_path):
     assert result.returncode == 0 and "2 restarts" in result.stdout, result.stdout + result.stderr
 
 
-async def test_a_client_that_stops_reading_is_dropped_and_holds_nobody_up(monkeypatch):
+@contextmanager
+def never_reading(url, **body):
+    data = json.dumps(body | {"stream": True}).encode()
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(("127.0.0.1", int(url.rpartition(":")[2])))
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+        yield
+
+
+async def test_a_client_that_stops_reading_keeps_no_slot(model, session):
+    with started(model, *FLAGS, "-np", "8") as program:
+        program.log_until("ready")
+        api = Api(program.url, session)
+        with never_reading(api.url, **LONG | {"n": 16, "logprobs": 20}):  # more than any socket's buffers take
+            async with asyncio.timeout(120):
+                while not (await scrape(api))["requests_deferred"]:
+                    await asyncio.sleep(0.01)
+                assert (await api.complete(max_tokens=2, ignore_eos=True))["usage"]["completion_tokens"] == 2
+                while (metrics := await scrape(api))["requests_processing"]:
+                    await asyncio.sleep(0.05)
+            assert not metrics["strata_kv_pages_used"]
+
+
+async def test_a_client_that_stops_reading_is_dropped_with_its_reply(monkeypatch):
     monkeypatch.setattr(app, "STALL_SECONDS", 0.2)
     async with scripted_api() as api:
+        api.service.ping_seconds = 0.02  # as in a real server, several pings fall between two checks
         api.engine.writes([97] * 4000)  # and then nothing more
-        body = b'{"prompt": "hi", "stream": true, "n": 16, "logprobs": 3, "max_tokens": 5000}'
-        with socket.socket() as client:
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-            client.connect(("127.0.0.1", int(api.url.rpartition(":")[2])))
-            client.sendall(
-                b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-            )
+        with never_reading(api.url, prompt="hi", n=16, logprobs=3, max_tokens=5000):
             await until(lambda: api.engine.generations)
-            stalled = api.engine.generations[0]
-            assert (await api.complete(max_tokens=1))["choices"][0]["text"] == "a"
-            await until(lambda: stalled.finish == "cancelled")
+            await until(lambda: api.engine.generations[0].finish == "cancelled" and not api.service._answers)

@@ -35,10 +35,13 @@ async def event_stream(
         return response.write(data)
 
     async def keep_alive() -> None:
+        nonlocal written
         with suppress(ConnectionError):
             while seconds > 0:
                 await asyncio.sleep(written + seconds - monotonic())
-                if monotonic() >= written + seconds:
+                if request.transport and request.transport.get_write_buffer_size():
+                    written = monotonic()  # pings that pile up unsent would hide that the client has stalled
+                elif monotonic() >= written + seconds:
                     await write(ping() if callable(ping) else ping)
 
     response.headers.update(HEADERS)
