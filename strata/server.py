@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -102,6 +103,7 @@ async def serve(args: argparse.Namespace, hurry: asyncio.Event) -> None:
             log.info("pictures are read by %s", projector.name)
         if renderer is None:
             log.info("the model has no chat template, so chat needs --chat-template-file")
+        gc.freeze()  # a full collection over all that is loaded by now would stall the streams
         seconds = time.monotonic() - started
         log.info(
             "ready in %.1f s: %s on %s, context %d, %d slots", seconds, name, ready.device, ready.context, ready.slots
