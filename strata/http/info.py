@@ -78,10 +78,6 @@ async def slots(request: web.Request) -> web.Response:
     )
 
 
-async def slot_action(request: web.Request) -> web.Response:
-    raise ApiError(501, "This server cannot save, restore or erase slots.")
-
-
 def _describe(service: Service) -> dict[str, Any]:
     """One entry for OpenAI's, Anthropic's, vLLM's and llama-server's clients, who each read their own keys."""
     ready = service.engine.ready
