@@ -300,7 +300,8 @@ class ReferenceKernels(Kernels):
 
     def keep(self, hidden: Activations, target: Tensor, batch: Batch, sequences: Sequences) -> None:
         for first, count, slot in live_spans(batch):
-            target[slot] = hidden.values[first + (sequences.kept[slot] if batch.ranks[first] == 1 else count) - 1]
+            rows = min(count, int(sequences.kept[slot])) if batch.ranks[first] == 1 else count
+            target[slot] = hidden.values[first + rows - 1]
 
     def linear(self, x: Activations, weights: tuple[Weight, ...]) -> Tensor:
         return torch.cat([x.values @ dequantise(weight).T for weight in weights], 1)

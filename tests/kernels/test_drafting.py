@@ -116,6 +116,15 @@ def test_pair_keep_and_the_centred_norm(kernels, width, count, streams):  # noqa
         assert_close(actual, expected, 2e-3)
 
 
+def test_a_first_draft_keeps_its_own_row_after_a_long_window(kernels):  # noqa: F811
+    batch, sequences = make_batch([(0, 9, 1), (1, 9, 1), (2, 9, 1)]), make_sequences(SETTINGS[:3], 8)
+    batch.ranks.fill_(1)
+    sequences.kept.fill_(3)
+    hidden, target, batch, sequences = moved((torch.randn(3, 40), torch.zeros(3, 40), batch, sequences), kernels)
+    kernels.keep(Activations(hidden), target, batch, sequences)
+    assert torch.equal(target, hidden)
+
+
 @pytest.mark.parametrize("sizes", [(True, 2, 1, 40, 40), (False, 4, 2, 10, 24)], ids=str)
 def test_committed_windows_leave_the_bits_that_single_steps_do(kernels, sizes):  # noqa: F811
     layer, sequences = moved(random_layer(*sizes), kernels), make_sequences(SETTINGS[:2], 8)

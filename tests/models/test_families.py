@@ -167,7 +167,7 @@ def test_the_plain_kernels_equal_transformers(tiny, variant):
     assert_same(transformers_logits(model, text(70))[positions], logits, 5e-6)
 
 
-@pytest.mark.parametrize("variant", FLASH_VARIANTS)
+@pytest.mark.parametrize("variant", ["deepseek4", "qwen4exp"])
 def test_the_indexers_drop_blocks_that_would_matter(tiny, tmp_path, variant):
     model, path = tiny(variant)
     dense = Draft(path)

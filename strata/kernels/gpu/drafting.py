@@ -69,7 +69,7 @@ def keep(
     await_inputs()
     first, count, slot = open_span(spans, slots, tl.program_id(0))
     if count > 0:
-        row = first + tl.where(tl.load(ranks + first) == 1, tl.load(kept + slot), count) - 1
+        row = first + tl.where(tl.load(ranks + first) == 1, tl.minimum(tl.load(kept + slot), count), count) - 1
         values = tl.load(hidden + row * WIDTH + columns, columns < WIDTH)
         tl.store(target + slot * SLOT_STRIDE + columns, values.to(tl.float32), columns < WIDTH)
 

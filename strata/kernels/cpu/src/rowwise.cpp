@@ -79,7 +79,7 @@ void Engine::pair(const float* x, const float* hidden, States before, const floa
 
 void Engine::keep(const float* hidden, int width, States target, Batch batch, Sequences sequences) {
     batch.for_spans([&](size_t first, int count, size_t slot) {
-        if (batch.ranks[first] == 1) count = sequences.kept[slot];
+        if (batch.ranks[first] == 1) count = std::min<int64_t>(count, sequences.kept[slot]);
         std::copy_n(hidden + (first + count - 1) * width, width, target.of(slot));
     });
 }
