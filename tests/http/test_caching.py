@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from strata.chat.defaults import ChatDefaults
+from strata.errors import RunnerError
 from strata.messages import Ready
 from strata.scheduler.engine import Engine
 from tests.chat import families
@@ -47,11 +48,14 @@ class Model:
 async def agent(route, monkeypatch):
     model = Model()
     monkeypatch.setattr(simulator, "next_token", model.next_token)
+    monkeypatch.setattr(simulator, "VOCAB", TOKENIZER.vocab_size)
     engine = Engine(model, model.ready)
     running = asyncio.create_task(engine.run())
     async with scripted_api(engine, families.renderer("qwen")) as api:
+        running.add_done_callback(lambda _: api.service.fail_all(RunnerError("the engine has stopped")))
         yield Agent(api, route)
-    running.cancel()
+    if not running.cancel():
+        running.result()
 
 
 @pytest.mark.parametrize("preserve", [False, True])
