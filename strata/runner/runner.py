@@ -68,7 +68,8 @@ class Runner:
         encoder = open_encoder(Path(options.projector), device, model.width) if options.projector else None
         self.pictures = Pictures(encoder, model.width) if encoder else None
         grid_positions = bool(encoder and encoder.grid_positions)
-        self.inputs = Inputs(self.slots, self.shapes.max_rows, model.trained_context, device, grid_positions)
+        longest = min(model.trained_context, most_tokens(options, model.trained_context) + PAGE_TOKENS)  # and drafts
+        self.inputs = Inputs(self.slots, self.shapes.max_rows, longest, device, grid_positions)
         self.drafter = Drafter(self.mtp, self.inputs, self.sequences) if self.mtp else None
         self.logprobs: list[int | None] = [None] * self.slots
         self.recordings: dict[Shape, Callable[[], tuple[Tensor, Tensor]]] = {}

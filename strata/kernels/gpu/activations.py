@@ -75,11 +75,11 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
-    if float("inf") > LIMIT:
-        gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
     if ACTIVATION == SILU:
         up = silu(up)
     elif ACTIVATION == SWIGLU:
+        if float("inf") > LIMIT:
+            gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
         up *= silu(gate)
     elif ACTIVATION == RELU2:
         up *= tl.maximum(up, 0.0)

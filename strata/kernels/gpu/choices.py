@@ -66,6 +66,8 @@ class Choice(NamedTuple):
 def default(matrix: Matrix, rows: int) -> Choice:
     """A team's outputs share its loads of x, but small matrices need every thread they can get."""
     rows = min(rows, GROUP_ROWS)
+    if matrix.outputs <= 64:
+        return Choice("teams", 1, 1)
     if matrix.type in FLOAT_TYPES:
         return Choice("teams", rows, 1 if matrix.outputs * rows <= 2048 else 2)
     each = 1 if rows <= 2 or matrix.outputs < 1024 else 2 if rows <= 4 or matrix.outputs <= 4096 else 4

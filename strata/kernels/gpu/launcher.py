@@ -1,5 +1,6 @@
 """Compiling, launching and recording Triton kernels on one device."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -48,8 +49,12 @@ class Launcher:
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.graph_memory):
-            result = step()
+        gc.disable()  # freeing another graph or pinned memory would spoil the capture
+        try:
+            with torch.cuda.graph(graph, self.graph_memory):
+                result = step()
+        finally:
+            gc.enable()
         self.last_graph = graph  # the memory that graphs share must never be left without one
 
         def replay() -> T:

@@ -91,6 +91,17 @@ def search(
 
 
 @triton.jit
+def lower_bound(keys: tl.tensor, weights: tl.tensor, low: tl.tensor, top: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """A key from which on the weights add up to what is wanted, nearly the highest such, or else `low`."""
+    low, high = low.to(tl.int64), ordered(top).to(tl.int64) + 1
+    while high - low > 1 << 13:
+        middle = low + (high - low) // 2
+        enough = tl.sum(tl.where(keys >= middle.to(tl.int32), weights, 0.0)) >= wanted
+        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle)
+    return low.to(tl.int32)
+
+
+@triton.jit
 def find_cutoff(
     cutoffs: tl.tensor, candidates: tl.tensor, listed: tl.tensor, scores: tl.tensor, maxima: tl.tensor,
     masses: tl.tensor, outputs: tl.tensor, slots: tl.tensor, settings: tl.tensor, top_ks: tl.tensor,
@@ -111,10 +122,8 @@ def find_cutoff(
         cutoff, by_number = lowest, (top_k > 0) & (top_k < VOCAB)
         if (tl.load(mine) > 0) & (by_number | (top_p < 1)):
             mass = tl.sum(tl.load(masses + index * GROUPS + group, group < GROUPS, 0.0) * tl.exp(tops - top))
-            groups = tl.full((), GROUPS, tl.int32)
-            cutoff = search(
-                maxima, groups, lowest, top, tl.where(by_number, top_k, 1), tl.where(by_number, 0.0, top_p * mass)
-            )
+            weights = tl.where(by_number, 1.0, tl.exp(tops - top))
+            cutoff = lower_bound(ordered(tops), weights, lowest, top, tl.where(by_number, top_k, top_p * mass))
             passed = (ordered(tops) >= cutoff) & (group < GROUPS)
             tl.store(listed + tl.cumsum(passed.to(tl.int32), 0) - 1, group, passed)
             groups = tl.sum(passed.to(tl.int32))

@@ -128,6 +128,7 @@ void bind_dispatcher(nb::module_& m) {
 }  // namespace
 
 NB_MODULE(_native, m) {
+    nb::set_leak_warnings(false);  // recordings live as long as the process
     using Ints = int32_t*;
     m.attr("PAGE_TOKENS") = PAGE_TOKENS;
     m.attr("CONVOLUTION_TAPS") = CONVOLUTION_TAPS;
