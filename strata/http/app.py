@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from strata.errors import StrataError
 from strata.http import info
 from strata.http.access import is_preflight
-from strata.http.body import MAX_BODY_BYTES
+from strata.http.body import MAX_BODY_BYTES, drop_compressed_rest
 from strata.http.errors import ApiError, error_response
 from strata.http.llama_completion import completion
 from strata.http.protocols import PROTOCOL_ROUTES
@@ -98,7 +98,7 @@ async def drop_stalled(server: web.Server) -> None:
 @asynccontextmanager
 async def listen(loading: Loading, host: str, port: int, site: Site | None = None) -> AsyncIterator[str]:
     """Serves for the length of the block, and gives the URL. Open requests then end with an error."""
-    app = web.Application(middlewares=[report_errors, guard], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[drop_compressed_rest, report_errors, guard], client_max_size=MAX_BODY_BYTES)
     app[LOADING], app[SITE] = loading, (site := site or Site())
     app.on_response_prepare.append(site.access.add_headers)
     app.add_routes(ROUTES)

@@ -7,15 +7,19 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from strata.http.errors import ApiError, BadField
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000  # each costs far more than its bytes, in memory and in time with the GIL
+MAX_KEYS = 500_000
 INLINE_BYTES = 4096  # a larger body takes long enough to tokenise that other streams would notice
 
+ONE_KIND_OF_BRACKET, NOT_MARKS = bytes.maketrans(b"{}", b"[]"), bytes(set(range(256)) - set(b'"[]{},:'))
 # An escaped backslash and a surrogate pair are matched only so that the search steps over them.
 ESCAPE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][\da-f]{2}", re.IGNORECASE)
 # msgspec ends its message with the path of the value, such as " - at `$.messages[0].role`".
@@ -27,25 +31,30 @@ T = TypeVar("T")
 
 def loads(text: str) -> Any:
     """Repairs unpaired surrogates, and lets NaN through, so that validation can name its field. Raises ValueError."""
-    if sum(map(text.count, ",[{")) > MAX_VALUES:
-        raise ValueError(f"more than {MAX_VALUES} commas and opening brackets")
+    _check_shape(text)
     if "\\ud" in text or "\\uD" in text:
         text = ESCAPE.sub(lambda match: match[1] or "\ufffd", text)
-    too_deep = ValueError(f"nested deeper than {MAX_DEPTH} levels")
-    try:
-        value = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
-        if not containers:
-            return value
-        level = [item for container in containers for item in container]
-    raise too_deep
+    return json.loads(text)
 
 
-def parse(data: bytes, kind: type[Body]) -> Body:
+def _check_shape(text: str) -> None:
+    """Without building any value: that takes seconds for the largest bodies, and holds the GIL."""
+    if len(text) <= INLINE_BYTES and text.count("[") + text.count("{") <= MAX_DEPTH:
+        return
+    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(ONE_KIND_OF_BRACKET, NOT_MARKS), np.uint8)
+    quotes = marks == ord('"')
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    commas, keys, openings = (np.count_nonzero(marks == mark) for mark in b",:[")
+    if commas + openings > MAX_VALUES or keys > MAX_KEYS:
+        raise ValueError(f"more than {MAX_VALUES} commas and opening brackets, or {MAX_KEYS} keys")
+    marks = marks[: commas + keys + 2 * openings]  # any more would close what is not open, where the parser stops
+    steps = (marks == ord("[")).view(np.int8) - (marks == ord("]")).view(np.int8)
+    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise ValueError(f"nested deeper than {MAX_DEPTH} levels")
+
+
+def parse(data: bytes | bytearray, kind: type[Body]) -> Body:
     try:
         fields = loads(data.decode("utf-8-sig", "replace"))
     except ValueError as error:
@@ -75,13 +84,27 @@ async def read(
     """The body, and what `prepare` makes of it. That runs in a thread if the body is big, or if it may be `slow`."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-    data = await request.read()
+    data = bytearray()
+    async for chunk in request.content.iter_any():  # `request.read` would inflate several times the limit at once
+        data += chunk
+        if len(data) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(data))
 
     def work() -> tuple[Body, T]:
         body = parse(data, kind)
         return body, prepare(body)
 
     return work() if len(data) <= INLINE_BYTES and not slow else await asyncio.to_thread(work)
+
+
+@web.middleware
+async def drop_compressed_rest(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """aiohttp reads what is left of a body after the reply, and would inflate gigabytes of it without a pause."""
+    try:
+        return await handler(request)
+    finally:
+        if "Content-Encoding" in request.headers and not request.content.is_eof():
+            request.content.set_exception(web.RequestPayloadError())
 
 
 def json_response(value: Any, status: int = 200) -> web.Response:
