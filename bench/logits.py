@@ -11,9 +11,11 @@ from strata.runner.inputs import Shape
 from strata.runner.runner import Runner
 
 
-def strata_logits(path: Path, kernels: Kernels, tokens: list[int], counts: list[int]) -> Tensor:
+def strata_logits(path: Path, kernels: Kernels, tokens: list[int], counts: list[int], kv_bits: int = 16) -> Tensor:
     """After each span, when the tokens are fed in spans of these sizes."""
-    runner = Runner(RunnerOptions(str(path), context=len(tokens), slots=1, cache_ram=0, mtp=0), kernels)
+    runner = Runner(
+        RunnerOptions(str(path), context=len(tokens), slots=1, cache_ram=0, mtp=0, kv_bits=kv_bits), kernels
+    )
     pages = list(range(-(-len(tokens) // PAGE_TOKENS)))
     start, rows = 0, []
     for count in counts:
