@@ -12,7 +12,7 @@ from strata.chat.reply import Piece
 from strata.chat.syntax import END_THINK, THINK
 from strata.chat.tokenizer import Tokenizer
 from strata.http.answer import Job
-from strata.http.body import read
+from strata.http.body import json_response, read
 from strata.http.errors import BadField
 from strata.http.history import (
     MAX_MESSAGES,
@@ -226,3 +226,10 @@ async def chat_completions(request: web.Request) -> web.StreamResponse:
     plain = job.turn.expected.opening == "text" and not job.turn.expected.syntax
     form = ChatFormat(service.tokenizer, body.logprobs, body.reasoning_format or service.chat.reasoning_format, plain)
     return await respond(request, service, body, job, form)
+
+
+async def render_chat(request: web.Request) -> web.Response:
+    """vLLM's route, from which routers learn a request's prefix."""
+    service = service_of(request)
+    _, prompt = await read(request, ChatBody, lambda body: service.render(_conversation(body), "messages"), slow=True)
+    return json_response({"token_ids": prompt.ids})

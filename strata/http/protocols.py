@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from strata.http.chat_completions import chat_completions
+from strata.http.chat_completions import chat_completions, render_chat
 from strata.http.completions import completions
 from strata.http.messages import count_tokens, messages
 from strata.http.responses import input_tokens, responses
@@ -10,6 +10,7 @@ from strata.http.responses import input_tokens, responses
 PROTOCOL_ROUTES = [
     web.post("/v1/completions", completions),
     web.post("/v1/chat/completions", chat_completions),
+    web.post("/v1/chat/completions/render", render_chat),
     web.post("/chat/completions", chat_completions),
     web.post("/v1/responses", responses),
     web.post("/v1/responses/input_tokens", input_tokens),

@@ -176,3 +176,10 @@ async def test_progress_and_drafts_are_reported(api):
         progress, finish, _ = events((await response.content.read()).decode())
     assert progress["prompt_progress"].items() >= {"total": HI_TOKENS, "cache": 3, "processed": HI_TOKENS}.items()
     assert (finish["timings"]["draft_n"], finish["timings"]["draft_n_accepted"]) == (4, 2)
+
+
+async def test_a_router_is_told_the_tokens_that_the_engine_would_get(api):
+    rendered = await api.post("/v1/chat/completions/render", messages=HI, stream=True)
+    assert not api.engine.generations
+    await api.chat()
+    assert rendered == {"token_ids": api.engine.request.prompt}
