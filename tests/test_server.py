@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from strata.loadtest import Server, Workload, measure
-from tests.http.scripted import Api, events, until
+from tests.http.scripted import Api, events
 from tests.http.test_metrics import scrape
 
 COMMAND = [sys.executable, "-m", "strata.server", "--port", "0", "--device", "cpu"]
@@ -167,8 +167,8 @@ async def test_the_end_of_the_server_ends_its_streams_and_children(model, sessio
 
 async def test_a_signal_while_loading(model):
     with started(model) as program:
-        await until(psutil.Process(program.pid).children)
-        children = psutil.Process(program.pid).children()
+        while not (children := psutil.Process(program.pid).children()):  # no pause, so as to meet its very start
+            assert program.poll() is None
         program.terminate()
         assert (program.communicate(timeout=60)[1], program.returncode) == ("", 0)
     assert not any(child.is_running() for child in children)

@@ -28,9 +28,18 @@ class RunnerProcess:
 
     @classmethod
     async def spawn(cls, options: RunnerOptions) -> "RunnerProcess":
+        starting = asyncio.create_task(cls._start(options))
+        try:
+            return await asyncio.shield(starting)
+        except asyncio.CancelledError:  # the child may exist already, and must be reaped
+            await (await starting).close()
+            raise
+
+    @classmethod
+    async def _start(cls, options: RunnerOptions) -> "RunnerProcess":
         ours, theirs = socket.socketpair()
         with theirs:
-            reader, writer = await asyncio.open_connection(sock=ours)  # first, or a cancel here would orphan the child
+            reader, writer = await asyncio.open_connection(sock=ours)
             # -P: a checkout in the working directory must not shadow the installed package.
             # A session of its own: Ctrl-C goes to the server, which then ends the runner.
             command = sys.executable, "-P", "-m", "strata.runner", str(theirs.fileno()), str(os.getpid())
