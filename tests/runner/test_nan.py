@@ -27,6 +27,7 @@ def poisoned(path, folder):
     ("variant", "type", "options"),
     [
         ("granitemoe", "f32", {}),
+        ("granitemoe", "f32", {"kv_bits": 8}),
         ("granitemoe", "q8_0", {"mtp": 2}),
         ("nemotron-latent", "q8_0", {"mtp": 2}),
         ("qwen35moe", "q8_0", {"kv_bits": 8}),

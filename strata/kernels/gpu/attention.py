@@ -43,8 +43,8 @@ def store_lines(part: tl.tensor, line: tl.tensor, x: tl.tensor, wanted: tl.tenso
     CHANNELS: tl.constexpr = x.shape[1]
     channel = tl.arange(0, CHANNELS)[None, :]
     if part.dtype.element_ty == tl.int8:
-        blocks = tl.reshape(tl.clamp(x, -65e3, 65e3), (x.shape[0], CHANNELS // 32, 32))
-        scales = (tl.max(tl.abs(blocks), 2) / 127).to(tl.float16)
+        blocks = tl.reshape(tl.clamp(x, -65e3, 65e3, tl.PropagateNan.ALL), (x.shape[0], CHANNELS // 32, 32))
+        scales = (tl.max(tl.abs(blocks), 2) / 127 + tl.sum(blocks * 0, 2)).to(tl.float16)  # a sum keeps any NaN
         codes = tl.clamp(tl.floor(blocks / tl.maximum(scales.to(tl.float32), 1e-30)[:, :, None] + 0.5), -127.0, 127.0)
         at, real = scale_places(part, line, SIZE, CHANNELS)
         tl.store(at, scales, wanted & real)

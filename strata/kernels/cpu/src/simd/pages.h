@@ -17,9 +17,9 @@ void to_halves(const float* x, int count, uint16_t* out) {
 // Codes and scales are `step` apart.
 void quantise_head(const float* x, int size, int8_t* codes, uint16_t* scales, int step) {
     for (int block = 0; block < size / 32; block++, x += 32) {
-        float peak = 0;
-        for (int i = 0; i < 32; i++) peak = fmaxf(peak, fabsf(x[i]));
-        float scale = fmaxf(to_float(scales[block * step] = to_half(fminf(peak, 65504) / 127)), 1e-30f);
+        float peak = 0, spoilt = 0;  // a NaN must reach the scale, which fmaxf would prevent
+        for (int i = 0; i < 32; i++) peak = fmaxf(peak, fabsf(x[i])), spoilt = x[i] == x[i] ? spoilt : NAN;
+        float scale = fmaxf(to_float(scales[block * step] = to_half(fminf(peak, 65504) / 127 + spoilt)), 1e-30f);
         for (int i = 0; i < 32; i++) codes[(block * 32 + i) * step] = fminf(fmaxf(rintf(x[i] / scale), -127), 127);
     }
 }
