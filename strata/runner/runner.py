@@ -14,7 +14,6 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from strata.experts import profile
 from strata.experts.arena import Arena
 from strata.experts.slots import find_pools, total_bytes
 from strata.kernels.cpu.memory import drop_pages
@@ -113,19 +112,12 @@ class Runner:
             self.place_experts(options, file, plan)
             self.memory = StateMemory(self.states, plan, self.slots, device)
             if options.slot_save_path:
-                limit, pools = options.cache_disk << 20, self.memory.pools
-                self.store = Store(Path(options.slot_save_path), limit, self.identify(options), pools)
+                back_end = f"{self.ready.device} {getattr(kernels, 'isa', '')}"
+                name = identity(options, back_end, model.states + (self.mtp.states if self.mtp else []))
+                self.store = Store(Path(options.slot_save_path), options.cache_disk << 20, name, self.memory.pools)
                 self.ready = replace(self.ready, disk=self.store.disk)
             for tensor in file.tensors.values():
                 drop_pages(tensor.data)
-
-    def identify(self, options: RunnerOptions) -> str:
-        """A sample of the weights would miss an edit elsewhere in a file, so its time counts too."""
-        paths = [Path(each) for each in (options.model, options.draft_model, options.projector) if each]
-        files = [(profile.identity(open_model(path)), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        back_end = type(self.kernels).__name__, getattr(self.kernels, "isa", None), self.ready.device
-        layout = [(type(state).__name__, state.shape, state.dtype) for state in self.states]
-        return identity(files, back_end, layout, options.kv_bits, self.mtp is not None, options.deterministic)
 
     def working_bytes(self, rows: int) -> int:
         """Of the largest step, tried on stand-ins for the state and the experts, and of sampling in recordings."""

@@ -15,28 +15,35 @@ from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
+import msgspec
 import torch
 from torch import Tensor
 
 from strata.errors import StrataError
+from strata.experts import profile
 from strata.files import PARTIAL, replacing
-from strata.messages import STORED_NAME, Disk, File, Place, Transfer, Transferred
+from strata.messages import STORED_NAME, Disk, File, Place, RunnerOptions, Transfer, Transferred
+from strata.models.state import Paged, State
+from strata.weights.reader import open_model
 
 log = logging.getLogger(__name__)
 
 MAGIC, CRC_BYTES = b"strata cache 1\n\0", 4  # with the version
 FOLDER = "strata-cache"
 READERS, WRITERS, PIECE_BYTES = 6, 2, 4 << 20
-CODE = "kernels", "models", "vision"  # the packages that decide what a state's bytes are
 
 
-def identity(*facts: object) -> str:
-    """Of these facts and of the code, so that an upgrade costs a recompute instead of reading another layout."""
-    digest, root = hashlib.sha256(MAGIC + repr(facts).encode()), Path(__file__).parents[1]
-    for path in sorted(path for package in CODE for path in (root / package).rglob("*")):
-        if path.suffix in (".py", ".so"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:32]
+def describe_file(path: Path) -> tuple[str, int, int]:
+    """A sample of the weights would miss an edit elsewhere in a file, so its time counts too."""
+    return profile.identity(open_model(path)), path.stat().st_size, path.stat().st_mtime_ns
+
+
+def identity(options: RunnerOptions, back_end: str, states: list[State]) -> str:
+    """Of all that decides a state's bytes. Stored files are named by it, so it changes only with a migration."""
+    paths = options.model, options.draft_model, options.projector
+    layout = [(isinstance(state, Paged), state.shape, str(state.dtype)) for state in states]
+    facts = [describe_file(Path(each)) for each in paths if each], back_end, layout, options.kv_bits
+    return hashlib.sha256(MAGIC + msgspec.json.encode([*facts, options.deterministic])).hexdigest()[:32]
 
 
 class Store:
