@@ -159,7 +159,7 @@ def make_parser() -> Parser:
     add = parser.add_argument_group("drafts").add_argument
     add("--mtp", type=depth, metavar="N", help=f"drafts for each step: 0 to {MAX_DRAFTS}, or auto (auto)")
     add("-md", "--model-draft", "--spec-draft-model", dest="draft_model", metavar="FILE",
-        help="a GGUF file with the model's MTP block")  # fmt: skip
+        help="a GGUF file with the model's MTP block (mtp-NAME.gguf, if it lies beside NAME.gguf)")  # fmt: skip
     add("--lookup", action="store_true", help="draft by prompt lookup, even if there is an MTP block")
 
     add = parser.add_argument_group("experts that do not all fit the GPU").add_argument
@@ -199,6 +199,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
 def runner_options(args: argparse.Namespace, path: Path, projector: Path | None = None) -> RunnerOptions:
     values = {name: getattr(args, name) for name in RunnerOptions.__struct_fields__}
+    if not args.draft_model and (block := path.with_name(f"mtp-{path.name}")).is_file():  # as the converter names it
+        values["draft_model"] = str(block)
     return replace(RunnerOptions(**values), model=str(path), projector=str(projector) if projector else None)
 
 

@@ -163,3 +163,10 @@ def test_a_key_file_as_people_save_it(parse, refusal, tmp_path):
     assert "at least one key" in refusal(f"--api-key-file {file}")
     file.write_text("sécret")
     assert not re.search("cret", refusal(f"--api-key-file {file}"))
+
+
+def test_the_converters_mtp_file_is_found_beside_the_model(parse, tmp_path):
+    (block := tmp_path / "mtp-m.gguf").touch()
+    assert runner_options(parse(""), tmp_path / "m.gguf").draft_model == str(block)
+    assert runner_options(parse("-md other.gguf"), tmp_path / "m.gguf").draft_model == "other.gguf"
+    assert runner_options(parse(""), tmp_path / "n.gguf").draft_model is None

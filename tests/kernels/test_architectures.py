@@ -14,12 +14,15 @@ SHARED_KIB = {75: 64, 86: 99, 89: 99, 90: 227, 120: 99}
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_kernels_compile(tiny, arch):
-    # These have the head and state sizes of real models. sm_86 and sm_89 have the same tiles, so they share the work.
-    model = tiny("nemotron-latent" if arch == 89 else "qwen35moe", "q8_0")[1]
-    command = [sys.executable, "-P", Path(__file__).with_name("architectures.py"), str(arch), model]
+    # The first has real models' head and state sizes. sm_86 and sm_89 have the same tiles, and share the work.
+    variants = "nemotron-latent" if arch == 89 else "qwen35moe", "deepseek4", "qwen4exp"
+    models = [tiny(variant, "q8_0")[1] for variant in variants]
+    command = [sys.executable, "-P", Path(__file__).with_name("architectures.py"), str(arch), *models]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TRITON_INTERPRET": "0"})
     assert done.returncode == 0, done.stderr[-3000:]
     shared = json.loads(done.stdout.splitlines()[-1])
-    assert {"matvec", "expert_up", "grouped_up", "attend_spans", "scan_chunks"} <= set(shared)
+    assert {"matvec", "expert_up", "grouped_up", "attend_spans", "scan_chunks", "attend_list", "hash_ngrams"} <= set(
+        shared
+    )
     assert ("matvec_mma" in shared) == (arch >= 80)
     assert not {name: size for name, size in shared.items() if size > SHARED_KIB[arch] * 1024}

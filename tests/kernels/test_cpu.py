@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import mmap
 import threading
 import time
@@ -13,7 +14,16 @@ import torch
 
 from strata.errors import StrataError
 from strata.kernels.cpu import CpuKernels, instruction_sets
-from strata.kernels.interface import PAGE_TOKENS, Activation, Activations, ExpertWeights, Heads, Routing, Score
+from strata.kernels.interface import (
+    NOT_A_NUMBER,
+    PAGE_TOKENS,
+    Activation,
+    Activations,
+    ExpertWeights,
+    Heads,
+    Routing,
+    Score,
+)
 from strata.kernels.reference import ReferenceKernels
 from strata.weights.stored import BLOCK_SIZES, SUPPORTED_TYPES, StoredTensor
 from strata.weights.stored import QuantType as Q
@@ -170,19 +180,20 @@ def test_gated_attention_over_a_context_in_segments(kernels):
 def test_no_rows(kernels):
     layer = Layer(kernels)
     batch = layer.batch([0])
-    empty = type(batch)(*(field[:0] for field in list(vars(batch).values())[:5]), batch.page_table, 0, 0, 0)
+    empty = type(batch)(*(field[:0] for field in list(vars(batch).values())[:6]), batch.page_table, 0, 0, 0)
     logits = layer(empty)
     assert logits.shape == (0, 50)
     assert kernels.sample(logits, empty, make_sequences([([1, 1, 0, 1, 0, 0], 0)], 50)).tolist() == []
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
-def test_broken_logits_still_give_tokens_and_experts_that_exist(kernels, value):
+def test_broken_logits_give_no_token_or_expert_that_does_not_exist(kernels, value):
     logits, batch = torch.randn(2, 100), make_batch([(0, 0, 1), (1, 0, 1)])
     logits[0], logits[1, ::3] = value, value
     drawn = kernels.sample(logits, batch, make_sequences([([1, 0.5, 0.1, 1, 0, 0], 5)] * 2, 100))
     routings = Routing(100, 8), Routing(100, 8, Score.SIGMOID, torch.rand(100))
-    for chosen in (drawn, *(kernels.route(logits, routing, batch)[0] for routing in routings)):
+    assert all(token == NOT_A_NUMBER if math.isnan(value) else 0 <= token < 100 for token in drawn.tolist())
+    for chosen in (kernels.route(logits, routing, batch)[0] for routing in routings):
         assert ((chosen >= 0) & (chosen < 100)).all()
 
 
