@@ -30,15 +30,7 @@ INLINE U look_up(const int8_t* table, U v) {
     return U(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(v)));
 }
 
-// The gather instruction is slower than this on Zen 3, and microcode against Downfall slows it on Intel.
-[[gnu::noinline]] void gather(const uint32_t* table, U* words, int count) {
-    _Pragma("GCC unroll 2") for (U* v = words; v < words + count; v++) {
-        auto lane = [&](int i) INLINED { return _mm256_set1_epi32(table[((uint32_t*)v)[i]]); };
-        auto pair = [&](int i) INLINED { return _mm256_blend_epi32(lane(i), lane(i + 1), 0xAA); };
-        auto four = [&](int i) INLINED { return _mm256_blend_epi32(pair(i), pair(i + 2), 0xCC); };
-        *v = U(_mm256_blend_epi32(four(0), four(4), 0xF0));
-    }
-}
+#include "gather.h"
 
 INLINE U repeat_byte(U v, int i) {
     return U(_mm256_shuffle_epi8(__m256i(v), __m256i((U{0, 4, 8, 12, 0, 4, 8, 12} + i) * EACH_BYTE)));

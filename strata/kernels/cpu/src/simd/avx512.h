@@ -27,9 +27,7 @@ INLINE U look_up(const int8_t* table, U v) {
     return U(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(v)));
 }
 
-[[gnu::noinline]] void gather(const uint32_t* table, U* words, int count) {
-    for (int i = 0; i < count; i++) words[i] = U(_mm512_i32gather_epi32(__m512i(words[i]), table, 4));
-}
+#include "gather.h"
 
 INLINE U repeat_byte(U v, int i) {
     U first = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
