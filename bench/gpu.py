@@ -3,18 +3,14 @@
 Reports medians of prefill, one stream and eight, the time to regenerate, and how many kernels were compiled when.
 """
 
-import argparse
-import json
 import random
 import statistics
-import subprocess
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 
 import triton
-from serving import load, memory_bytes, serve
+from serving import call, load, make_parser, memory_bytes, serve, vram_mib
 
 LONG_PROMPT, PROMPT, REGENERATED_PROMPT = 4096, 64, 8192
 
@@ -27,23 +23,13 @@ def regenerate_ms(url: str) -> float:
     """The time for one token, when the same long prompt has been answered before."""
     prompt = random.choices(range(1000), k=REGENERATED_PROMPT)
     for tokens in (32, 1):
-        body = json.dumps({"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}).encode()
         began = time.perf_counter()
-        with urllib.request.urlopen(f"{url}/v1/completions", body) as response:
-            response.read()
+        call(f"{url}/v1/completions", prompt=prompt, max_tokens=tokens, ignore_eos=True)
     return 1000 * (time.perf_counter() - began)
 
 
-def vram_gib() -> float:
-    """As nvidia-smi sees it, which includes other programs."""
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return int(subprocess.check_output(query).split()[0]) / 1024
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
@@ -68,7 +54,8 @@ def main() -> None:
             if not args.decode_only:
                 rows["prefill, tokens/s"] = [load(url, 1, LONG_PROMPT, 1, seed).prompt_per_second for seed in seeds]
                 rows["regenerate, ms"] = [regenerate_ms(url) for _ in seeds]
-            print(f"{vram_gib():.2f} GiB of VRAM in use; {memory_bytes(pid, 'VmRSS') / 1e9:.1f} GB of RAM resident")
+            vram, ram = vram_mib()[0] / 1024, memory_bytes(pid, "VmRSS") / 1e9
+            print(f"{vram:.2f} GiB of VRAM in use; {ram:.1f} GB of RAM resident")
         log.seek(0)
         print(*(line for line in log if "expert" in line), sep="", end="")
     for name, values in rows.items():

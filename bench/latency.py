@@ -17,7 +17,7 @@ from pathlib import Path
 from time import perf_counter
 
 import uvloop
-from serving import serve
+from serving import make_parser, serve
 
 from strata.errors import StrataError
 from strata.loadtest import Server, Workload
@@ -105,9 +105,7 @@ async def measure(url: str, args: argparse.Namespace) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
+    parser = make_parser(__doc__)
     add = parser.add_argument
     add("model", type=Path)
     add("--long", type=int, default=32768, help="tokens in the prompt that is read beside running streams; 0 skips it")

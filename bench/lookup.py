@@ -3,13 +3,10 @@
 Two servers take turns, one with --mtp 0 and one with the flags alone. Replies are greedy, and must be equal.
 """
 
-import argparse
-import json
 import statistics
-import urllib.request
 from pathlib import Path
 
-from serving import serve
+from serving import call, make_parser, serve
 
 PROGRAM = '''def summarise(orders, tax_rate=0.2):
     """Return the number of paid orders, their total, and the best customer."""
@@ -36,16 +33,10 @@ TASKS = {
 }
 
 
-def post(url: str, **body: object) -> dict:
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request) as response:
-        return json.load(response)
-
-
 def ask(url: str, prompt: str, tokens: int) -> tuple[str, dict[str, float]]:
     """The reply and its timings. The prompt is read afresh, so that it rounds alike each time."""
     messages = [{"role": "user", "content": prompt}]
-    reply = post(f"{url}/v1/chat/completions", messages=messages, temperature=0, max_tokens=tokens, cache_prompt=False)
+    reply = call(f"{url}/v1/chat/completions", messages=messages, temperature=0, max_tokens=tokens, cache_prompt=False)
     message = reply["choices"][0]["message"]
     return (message.get("reasoning_content") or "") + (message["content"] or ""), reply["timings"]
 
@@ -68,9 +59,7 @@ def compare(task: str, urls: list[str], rounds: int, tokens: int) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=256, help="the most in a reply")

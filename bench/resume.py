@@ -5,28 +5,21 @@ first token: with the files in the page cache, with the files dropped from it, a
 """
 
 import argparse
-import json
 import os
 import random
 import statistics
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 
-from serving import serve
+from serving import call, make_parser, serve
 
 REPLY, TURN = 16, 32  # tokens
 
 
-def call(url: str, body: dict | None = None) -> dict:
-    with urllib.request.urlopen(url, json.dumps(body).encode() if body else None) as response:
-        return json.load(response)
-
-
 def complete(url: str, prompt: list[int], reply: int, **more: object) -> dict:
     body = {"prompt": prompt, "n_predict": reply, "ignore_eos": True, "return_tokens": True, "temperature": 0}
-    return call(f"{url}/completion", body | more)
+    return call(f"{url}/completion", **body | more)
 
 
 def first_token(url: str, prompts: list[list[int]], **more: object) -> tuple[float, int]:
@@ -47,9 +40,7 @@ def drop_from_page_cache(files: list[Path]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
+    parser = make_parser(__doc__)
     add = parser.add_argument
     add("model", type=Path)
     add("--tokens", type=int, default=32768, help="in each conversation")

@@ -1,5 +1,7 @@
 """Starting strata-server and putting load on it."""
 
+import argparse
+import json
 import socket
 import subprocess
 import sys
@@ -14,6 +16,13 @@ import psutil
 import uvloop
 
 from strata.loadtest import Level, Server, Workload, measure
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    """Unknown flags are for the server, so none may be taken for the start of one of the script's own."""
+    return argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
 
 
 @contextmanager
@@ -40,6 +49,15 @@ def is_ready(url: str) -> bool:
     return False
 
 
+def call(url: str, **body: object) -> dict:
+    """A POST, or without a body a GET."""
+    request = urllib.request.Request(
+        url, json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}
+    )
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
+
+
 def load(url: str, streams: int, prompt: int, reply: int, seed: int) -> Level:
     """One request for each stream, sampled at temperature 1. No prompt repeats."""
     level = uvloop.run(measure(Server(url), Workload(prompt, reply, 1.0, seed), streams, streams, warm_up=False))
@@ -52,3 +70,9 @@ def memory_bytes(pid: int, field: str) -> int:
     """Of a process and its descendants: VmHWM is the peak resident size, and VmRSS the present one. Linux only."""
     pids = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
     return sum(int(Path(f"/proc/{each}/status").read_text().split(f"{field}:")[1].split()[0]) for each in pids) << 10
+
+
+def vram_mib() -> list[int]:
+    """Of each GPU, as nvidia-smi sees it, which includes other programs."""
+    query = "nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"
+    return [int(each) for each in subprocess.check_output(query).split()]

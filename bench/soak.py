@@ -20,7 +20,7 @@ import aiohttp
 import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
-from serving import serve
+from serving import make_parser, serve, vram_mib
 from visitors import Visitors
 
 SAMPLES = 40  # of memory, in each half
@@ -73,9 +73,8 @@ class Soak:
     def measure(self) -> dict[str, float]:
         sizes = {"server": self.server.memory_info().rss / 1e6, "runner": self.runner.memory_info().rss / 1e6}
         if self.has_gpu:
-            query = "nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"
             with suppress(subprocess.CalledProcessError, ValueError):
-                sizes["VRAM"] = sum(map(float, subprocess.check_output(query).split())) * 2**20 / 1e6
+                sizes["VRAM"] = sum(vram_mib()) * 2**20 / 1e6
         return sizes
 
     async def strike(self, fault: signal.Signals) -> None:
@@ -145,9 +144,7 @@ async def soak(url: str, pid: int, args: argparse.Namespace) -> tuple[Counter[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
+    parser = make_parser(__doc__)
     add = parser.add_argument
     add("model", type=Path)
     add("--minutes", type=float, default=30)

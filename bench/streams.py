@@ -22,7 +22,7 @@ from typing import Any
 import aiohttp
 import psutil
 import uvloop
-from serving import load, memory_bytes, serve
+from serving import load, make_parser, memory_bytes, serve
 
 from strata.http.body import MAX_BODY_BYTES, MAX_DEPTH, MAX_KEYS, MAX_VALUES
 from strata.loadtest.cli import allow_many_streams
@@ -120,9 +120,7 @@ def tiny_model(folder: str) -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("--model", type=Path)
     parser.add_argument("--streams", type=int, nargs="*", default=[100, 1000], help="with no number, only the bodies")
     parser.add_argument("--prompt", type=int, nargs="+", default=[64, 640])

@@ -20,8 +20,7 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
-from lookup import post
-from serving import serve
+from serving import call, serve
 from torch import Tensor, nn
 
 from strata.chat.tokenizer import Tokenizer
@@ -144,7 +143,7 @@ def served_acceptance(url: str, requests: list[Request]) -> float:
     timings = []
     for each in requests:
         sampling = {name: getattr(each.sampling, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
-        timings.append(post(f"{url}/completion", prompt=each.prompt, n_predict=each.max_tokens, **sampling)["timings"])
+        timings.append(call(f"{url}/completion", prompt=each.prompt, n_predict=each.max_tokens, **sampling)["timings"])
     return sum(each["draft_n_accepted"] for each in timings) / sum(each["draft_n"] for each in timings)
 
 
