@@ -10,6 +10,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from tests.tiny_flash import mtp_file
+
 
 class Draft:
     """A GGUF in memory. Keys are written without the architecture's prefix where a method takes them."""
@@ -158,7 +160,7 @@ def zero_ratios(draft):
 
 
 def mtp_in_file(source, out):
-    draft, mtp = Draft(source), Draft(source.with_name("mtp-" + source.name))
+    draft, mtp = Draft(source), Draft(mtp_file(source))
     draft.keys |= mtp.keys
     draft.tensors |= mtp.tensors
     return draft.write(out)

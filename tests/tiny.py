@@ -131,8 +131,8 @@ def quantize_with_llama_cpp(source, out, type):
     """Quantise a GGUF of floats. Strata's converter writes no K-quants."""
     import llama_cpp
 
-    if (mtp := source.with_name("mtp-" + source.name)).exists():
-        shutil.copy(mtp, out.with_name("mtp-" + out.name))
+    if (mtp := tiny_flash.mtp_file(source)).exists():
+        shutil.copy(mtp, tiny_flash.mtp_file(out))
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{type.upper()}")
     partial = out.with_suffix(".partial")

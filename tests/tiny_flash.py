@@ -17,7 +17,12 @@ PLE_EOS = 77
 
 
 def mtp_file(path):
-    return str(path.with_name("mtp-" + path.name))
+    return path.with_name("mtp-" + path.name)
+
+
+def with_block(path):
+    """The runner's options for the model's MTP file, if it has one."""
+    return {"draft_model": str(mtp_file(path))} if mtp_file(path).exists() else {}
 
 
 def _deepseek(ratios, width, attention, output, experts, window):

@@ -12,14 +12,13 @@ from strata.messages import Sampling
 from strata.scheduler.request import Request
 from tests.driver import Session, start
 from tests.models.test_families import text
-from tests.tiny import FLASH_VARIANTS, build
-from tests.tiny_flash import mtp_file
+from tests.tiny import build
+from tests.tiny_flash import with_block
 
 if __name__ == "__main__":
     for variant in sys.argv[1:] or ["deepseek4", "qwen4exp"]:
         with tempfile.TemporaryDirectory() as folder, patch.object(GpuKernels, "record", lambda _, step: step):
             path = build(variant, folder, "q8_0")[1]
-            block = {"draft_model": mtp_file(path)} if variant in FLASH_VARIANTS else {}
-            session = Session(start(path, "gpu", deterministic=True, mtp=3, **block))
+            session = Session(start(path, "gpu", deterministic=True, mtp=3, **with_block(path)))
             (reply,) = session.generate(Request(text(125), 8, Sampling()))
             print(variant, reply.tokens, flush=True)

@@ -19,8 +19,8 @@ from tests.driver import Session, divergences, start
 from tests.models.test_families import FAST, text, transformers_logits
 from tests.respell import Draft, mtp_tensors_missing, split_mtp_head
 from tests.scheduler.simulator import NoRepeats
-from tests.tiny import FLASH_VARIANTS, MTP_VARIANTS, VOCAB_SIZE
-from tests.tiny_flash import mtp_file
+from tests.tiny import MTP_VARIANTS, VOCAB_SIZE
+from tests.tiny_flash import with_block
 
 FEW = [10, 150, 300]  # among so few tokens, even a random block is often right
 ONLY_FEW = {token: -math.inf for token in range(VOCAB_SIZE) if token not in FEW}
@@ -56,7 +56,7 @@ SPLIT = [{}, {"expert_share": 0.5, "threads": 2}] if HAS_GPU else [{}]
 @pytest.mark.parametrize(("variant", "flags"), CASES, ids=str)
 def test_tokens_and_logprobs_are_the_same_with_drafts(tiny, variant, flags, split, name):
     path = tiny(variant, "q8_0")[1]
-    both = split | ({"draft_model": mtp_file(path)} if variant in FLASH_VARIANTS else {})
+    both = split | with_block(path)
     off, on = (converse(start(path, name, deterministic=True, **both, **each)) for each in ({}, flags))
     assert [each._unread for each in on] == [each._unread for each in off]
     assert [each._unread for each in on[-5:]] == [each._unread for each in on[:5]]

@@ -18,7 +18,7 @@ from tests.models.test_drafts import ONLY_FEW, foreseen
 from tests.models.test_families import FAST, text
 from tests.respell import FLASH_MTP_SPELLINGS, Draft
 from tests.tiny import COMMON, FLASH_VARIANTS
-from tests.tiny_flash import mtp_file
+from tests.tiny_flash import mtp_file, with_block
 
 ALONE = {  # the settings of a model whose one layer is like the block's
     "deepseek_v4": {"num_hidden_layers": 1, "compress_ratios": [0], "num_hash_layers": 0},
@@ -86,7 +86,7 @@ def test_drafts_are_what_the_block_predicts(tiny, tmp_path, variant, name):
     """Past the block's own window, and with its indexer dropping blocks."""
     model, path = tiny(variant)
     block = block_as_a_model(variant, path.with_name(variant), tmp_path)
-    seen = foreseen(start(path, name, mtp=3, draft_model=mtp_file(path)), 41)
+    seen = foreseen(start(path, name, mtp=3, **with_block(path)), 41)
     chosen = [(outside_drafts(model, *block, *each).argmax(1).tolist(), each[1]) for each in seen]
     assert all(expected == drafts for expected, drafts in chosen), chosen
 

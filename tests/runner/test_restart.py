@@ -3,12 +3,12 @@
 import random
 
 import pytest
-import torch
 
 from strata.messages import Place
 from tests.driver import divergences, read, start
-from tests.models.test_families import tolerance
+from tests.models.test_families import tolerance, transformers_logits
 from tests.runner.local import DEVICES, ask, running
+from tests.tiny_flash import with_block
 
 TOKENS = random.Random(0).choices(range(3, 320), k=340)
 
@@ -20,9 +20,8 @@ pytestmark = pytest.mark.parametrize("device", DEVICES)
     [("granitemoe", 8, 0), ("nemotron-latent", 8, 2), ("qwen35moe", 16, 2), ("qwen4exp", 8, 2), ("deepseek4", 16, 2)],
 )
 async def test_a_conversation_goes_on_from_disk_as_it_would_from_memory(tiny, tmp_path, device, variant, kv_bits, mtp):
-    path, options = tiny(variant)[1], {"kv_bits": kv_bits, "mtp": mtp}
-    if (block := path.with_name(f"mtp-{path.name}")).exists():
-        options["draft_model"] = str(block)
+    path = tiny(variant)[1]
+    options = {"kv_bits": kv_bits, "mtp": mtp, **with_block(path)}
     async with running(path, device, **options) as engine:
         prompt = [*TOKENS[:300], *(token.id for token in (await ask(engine, TOKENS[:300]))[1]), *TOKENS[300:]]
         _, expected = await ask(engine, prompt)
@@ -45,8 +44,7 @@ def test_8_bits_shrink_the_pages_and_stay_close_to_transformers(tiny, device, va
     model, path = tiny(variant)
     wide, narrow = (start(path, device, kv_bits=bits) for bits in (16, 8))
     logits, positions = read(narrow, TOKENS, [200, 100, 8] + [1] * 32)
-    with torch.no_grad():
-        expected = model(torch.tensor([TOKENS])).logits[0, positions]
+    expected = transformers_logits(model, TOKENS)[positions]
     sizes = [each.memory.pools[Place.PAGE].nbytes for each in (narrow, wide)]
     assert divergences(expected, logits).median() < max(1e-3, tolerance(variant, device))
     assert 17 / 32 <= sizes[0] / sizes[1] < 0.6

@@ -19,6 +19,7 @@ from tests.models.test_drafts import FEW
 from tests.models.test_families import FAST, assert_same
 from tests.pictures import noise, part
 from tests.test_server import started
+from tests.tiny_flash import with_block
 from tests.vision.references import VARIANTS, Reference
 
 SQUARE, OTHER, WIDE, TALL = noise(128, 128), noise(128, 128, seed=1), noise(250, 90), noise(40, 170)
@@ -39,9 +40,7 @@ class Chat(Reference):
         self.sampling = Sampling(temperature=3.0, logit_bias=banned)
 
     def start(self, **options):
-        if (block := self.path.with_name("mtp-" + self.path.name)).exists():
-            options["draft_model"] = str(block)
-        return start(self.path, self.name, projector=str(self.projector), **options)
+        return start(self.path, self.name, projector=str(self.projector), **with_block(self.path), **options)
 
     def request(self, parts, tokens=12):
         conversation = self.reader.read(Conversation([message_of("user", content(parts), 0)]), lambda tokens: None)

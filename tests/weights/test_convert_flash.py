@@ -10,7 +10,7 @@ from strata.weights.convert import convert, output
 from strata.weights.reader import open_model
 from tests.respell import FLASH_SPELLINGS, Draft
 from tests.tiny import FLASH_VARIANTS, VOCAB_SIZE
-from tests.tiny_flash import PLE_EOS
+from tests.tiny_flash import PLE_EOS, mtp_file
 from tests.weights.copies import Copy
 from tests.weights.peer import logits_in_llama_cpp
 
@@ -21,10 +21,6 @@ IDS[20] = IDS[21] = IDS[60] = PLE_EOS
 @torch.no_grad()
 def error_in_llama_cpp(model, path):
     return (logits_in_llama_cpp(path, IDS) - model(torch.tensor([IDS])).logits[0]).abs().max()
-
-
-def mtp_of(path):
-    return path.with_name("mtp-" + path.name)
 
 
 @pytest.mark.parametrize("variant", FLASH_VARIANTS)
@@ -63,7 +59,7 @@ def test_llama_cpp_reads_the_other_spellings_alike(tiny, tmp_path, name):
 )  # fmt: skip
 def test_the_mtp_block_has_a_file_of_its_own(tiny, tmp_path, variant, count, halves, sources):
     checkpoint = Copy(tiny, variant, tmp_path)
-    trunk, mtp = Draft(checkpoint.original), Draft(mtp_of(checkpoint.original))
+    trunk, mtp = Draft(checkpoint.original), Draft(mtp_file(checkpoint.original))
     assert (trunk.get("block_count"), mtp.get("block_count"), mtp.get("nextn_predict_layers")) == (3, 4, 1)
     assert len(mtp.tensors) == count  # as in the published files
     assert np.array_equal(mtp.tensors["output.weight"], trunk.tensors["output.weight"])
