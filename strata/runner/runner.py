@@ -74,20 +74,22 @@ class Runner:
         self.recordings: dict[Shape, Callable[[], tuple[Tensor, Tensor]]] = {}
         self.offload: Offload | None = None
         self.store: Store | None = None
+        plan, self.ready = self.divide_memory(options, meter)
+        if not options.plan_only:
+            self.allocate(options, file, plan)
 
-        vram, max_rows = None, self.shapes.max_rows
+    def divide_memory(self, options: RunnerOptions, meter: Meter | None) -> tuple[Plan, Ready]:
+        model, pictures, vram, max_rows = self.model, self.pictures, None, self.shapes.max_rows
         if meter:
             vram, max_rows = meter.measure(self.working_bytes, max_rows)
-        if options.mtp == 0 or options.lookup:
+        if options.mtp == 0 or options.lookup:  # the block was loaded only to be measured
             self.mtp = self.drafter = None
         (page, slot, scratch), experts = state_bytes(self.states), total_bytes(find_pools(model.experts))
-        needs = Needs(
-            page, slot, experts, model.trained_context, scratch, self.pictures.planned_bytes if self.pictures else 0
-        )
+        needs = Needs(page, slot, experts, model.trained_context, scratch, pictures.planned_bytes if pictures else 0)
         plan = make_plan(options, needs, vram)
         log.info("%s", describe(plan, options, needs, vram))
-        self.ready = Ready(
-            device=torch.cuda.get_device_name(device) if self.on_gpu else "cpu",
+        return plan, Ready(
+            device=torch.cuda.get_device_name(self.kernels.device) if self.on_gpu else "cpu",
             vocab=model.vocab,
             trained_context=model.trained_context,
             context=min(model.trained_context, options.context or plan.pages * PAGE_TOKENS),
@@ -101,23 +103,24 @@ class Runner:
             prompts_alone=options.deterministic,
             drafts=MAX_DRAFTS if options.mtp is None else options.mtp,
             always_draft=options.mtp is not None,
-            window_rows=Shapes(options, kernels).window_rows,
+            window_rows=Shapes(options, self.kernels).window_rows,
             mtp=self.mtp is not None,
             vram_bytes=sum(on_device(plan, options, needs, vram).values()) if vram else 0,
-            pictures=encoder is not None,
-            picture_tokens=self.pictures.capacity if self.pictures else 0,
-            picture_stages=encoder.stages if encoder else 0,
+            pictures=pictures is not None,
+            picture_tokens=pictures.capacity if pictures else 0,
+            picture_stages=pictures.encoder.stages if pictures else 0,
         )
-        if not options.plan_only:
-            self.place_experts(options, file, plan)
-            self.memory = StateMemory(self.states, plan, self.slots, device)
-            if options.slot_save_path:
-                back_end = f"{self.ready.device} {getattr(kernels, 'isa', '')}"
-                name = identity(options, back_end, model.states + (self.mtp.states if self.mtp else []))
-                self.store = Store(Path(options.slot_save_path), options.cache_disk << 20, name, self.memory.pools)
-                self.ready = replace(self.ready, disk=self.store.disk)
-            for tensor in file.tensors.values():
-                drop_pages(tensor.data)
+
+    def allocate(self, options: RunnerOptions, file: ModelFile, plan: Plan) -> None:
+        self.place_experts(options, file, plan)
+        self.memory = StateMemory(self.states, plan, self.slots, self.kernels.device)
+        if options.slot_save_path:
+            back_end = f"{self.ready.device} {getattr(self.kernels, 'isa', '')}"
+            name = identity(options, back_end, self.model.states + (self.mtp.states if self.mtp else []))
+            self.store = Store(Path(options.slot_save_path), options.cache_disk << 20, name, self.memory.pools)
+            self.ready = replace(self.ready, disk=self.store.disk)
+        for tensor in file.tensors.values():
+            drop_pages(tensor.data)
 
     def working_bytes(self, rows: int) -> int:
         """Of the largest step, tried on stand-ins for the state and the experts, and of sampling in recordings."""

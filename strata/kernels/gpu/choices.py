@@ -84,7 +84,7 @@ def candidates(cell: Cell) -> list[Choice]:
     elif small:
         others = [Choice("teams", rows, each, 128) for rows, each in ((group, 1), (group, 2), (half, 2))]
     else:
-        others = [Choice("teams", group, 2, 80), Choice("teams", group, 4, 128)]
+        others = [Choice("teams", group, 2, 80), *(Choice("teams", group, each, 128) for each in (1, 2, 4))]
     if matrix.type not in FLOAT_TYPES and cell.arch >= 80:
         steps = cdiv(matrix.width // 32, matrix.lanes)
         shapes = [(group, 2, 128), (group, 2, 80)]

@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,18 @@ import triton
 from triton.language.target_info import cuda_capability_geq
 
 from strata.kernels.interface import T
+
+
+class Compilers(ThreadPoolExecutor):
+    """They also build each kernel's C stub, which Triton would leave to its first launch, one after another."""
+
+    def submit(self, compile: Callable[[], Any]) -> Future:  # type: ignore[override]
+        def with_stub() -> Any:
+            kernel = compile()
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+            return kernel
+
+        return super().submit(with_stub)
 
 
 class Launcher:
@@ -39,7 +51,7 @@ class Launcher:
             self.mode = "run"
 
     def compile(self, steps: Callable[[], object]) -> None:
-        threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        threads = Compilers(len(os.sched_getaffinity(0)))
         with self.instead("compile"), threads, triton.AsyncCompileMode(threads):
             steps()
 
