@@ -3,20 +3,26 @@
     python bench/synth.py qwen36 qwen36.gguf && python bench/latency.py qwen36.gguf
     python bench/latency.py small.gguf --long 900 --running 2 --running-reply 900 --streams 8 --reply 32 --huge 1000
 
-Reports the longest gap that running streams see while a long prompt is read, the total rate of many streams, and the
-time of a huge prompt. -np and -c are set to fit, unless they are given. The server's log is printed if a part fails.
+Reports the longest gap that running streams see while a long prompt or a picture is read, the total rate of many
+streams, and the time of a huge prompt. -np and -c are set to fit, unless they are given. The server's log is printed if
+a part fails.
 """
 
 import argparse
 import asyncio
+import base64
+import io
+import json
 import statistics
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
 
 import uvloop
+from PIL import Image
 from serving import make_parser, serve
 
 from strata.errors import StrataError
@@ -24,8 +30,10 @@ from strata.loadtest import Server, Workload
 from strata.loadtest.client import Client, connect
 from strata.loadtest.loops import Load, Run
 from strata.loadtest.report import Trace, summarise
+from strata.loadtest.workloads import Ask
 
 PROMPT = 64
+PICTURE_TOKENS = 4096  # at most
 LOG_LINES = 60
 SETTLED_CHUNKS = 32  # that each stream has had when the long prompt is sent
 
@@ -42,9 +50,21 @@ async def play(client: Client, streams: int, prompt: int, reply: int) -> list[Tr
     return traces
 
 
-async def gap(client: Client, args: argparse.Namespace) -> str:
+def long_prompt(client: Client, args: argparse.Namespace) -> Ask:
+    return next(client.traffic(Workload(args.long, 1)).conversation())
+
+
+def picture(client: Client, args: argparse.Namespace) -> Ask:
+    Image.effect_noise(args.picture, 32).save(file := io.BytesIO(), "JPEG")
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+    body = {"messages": [message], "max_tokens": 1, "stream": True, "stream_options": {"include_usage": True}}
+    return Ask("chat/completions", json.dumps(body).encode())
+
+
+async def gap(make_ask: Callable[[Client, argparse.Namespace], Ask], client: Client, args: argparse.Namespace) -> str:
     run = Run(client, Workload(PROMPT, args.running_reply), Load(args.running, requests=args.running))
-    ask = next(client.traffic(Workload(args.long, 1)).conversation())  # built now, so that it delays no stream
+    ask = make_ask(client, args)  # built now, so that it delays no stream
 
     async def until_all(condition: Callable[[Trace], bool]) -> None:
         while not (run.traces and all(map(condition, run.traces))):
@@ -88,7 +108,8 @@ async def huge(client: Client, args: argparse.Namespace) -> str:
 async def measure(url: str, args: argparse.Namespace) -> bool:
     """Whether all went well. A part that fails does not stop the next."""
     parts = [
-        (args.long, f"{args.running} streams beside a prompt of {args.long}", gap),
+        (args.long, f"{args.running} streams beside a prompt of {args.long}", partial(gap, long_prompt)),
+        (args.picture, f"{args.running} streams beside a picture", partial(gap, picture)),
         (args.streams, f"{args.streams} streams of {args.reply}", rate),
         (args.huge, f"a prompt of {args.huge}", huge),
     ]
@@ -109,18 +130,24 @@ def main() -> None:
     add = parser.add_argument
     add("model", type=Path)
     add("--long", type=int, default=32768, help="tokens in the prompt that is read beside running streams; 0 skips it")
+    add("--picture", type=int, nargs=2, metavar=("W", "H"), help="likewise a picture, for nemotron: see pictures.py")
     add("--running", type=int, default=8, help="those streams")
     add("--running-reply", type=int, default=4096, help="their limit; they are cancelled once the prompt is read")
     add("--streams", type=int, default=64, help="for the total rate; 0 skips it")
     add("--reply", type=int, default=512, help="tokens for each of them")
     add("--huge", type=int, default=131072, help="tokens in the prompt that is read alone; 0 skips it")
-    add("--deadline", type=float, default=90, help="seconds for all three, after the server is ready")
+    add("--deadline", type=float, default=90, help="seconds for all parts, after the server is ready")
     args, flags = parser.parse_known_args()
 
-    beside = args.long + args.running * (PROMPT + args.running_reply)
+    beside = max(args.long, PICTURE_TOKENS) + args.running * (PROMPT + args.running_reply)
     pool = max(beside, args.streams * (2 * PROMPT + args.reply), args.huge) + 1024
     sizes, well = ("-np", max(args.streams, args.running + 1), "-c", pool), False
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryFile("w+") as log, tempfile.NamedTemporaryFile(suffix=".gguf") as projector:
+        if args.picture:
+            from pictures import write_projector
+
+            write_projector(Path(projector.name))
+            flags += "--mmproj", projector.name
         try:
             with serve(args.model, *sizes, *flags, log=log) as (url, _, seconds):
                 print(f"{args.model.name}: ready in {seconds:.1f} s", flush=True)

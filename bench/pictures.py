@@ -19,7 +19,7 @@ import torch
 from strata.messages import Picture
 from strata.vision import Encoder, open_encoder
 
-WIDTH, HIDDEN, MERGER, MODEL_WIDTH = 1280, 5120, 20480, 4096
+LAYERS, WIDTH, HIDDEN, MERGER, MODEL_WIDTH = 32, 1280, 5120, 20480, 4096
 KEYS = {
     "embedding_length": WIDTH,
     "feed_forward_length": HIDDEN,
@@ -33,7 +33,7 @@ SIZES = {(640, 480): 30, (1920, 1080): 5, (2048, 1664): 3, (212992, 16): 1}  # a
 MIB = 2**20
 
 
-def write_projector(path: Path, layers: int) -> None:
+def write_projector(path: Path, layers: int = LAYERS) -> None:
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_string("clip.projector_type", "nemotron_omni")
     for key, value in (KEYS | {"block_count": layers}).items():
@@ -94,7 +94,7 @@ def milliseconds(encoder: Encoder, picture: Picture) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, default=LAYERS)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     on_gpu = args.device.type == "cuda"

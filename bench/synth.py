@@ -24,6 +24,7 @@ WEIGHT_STD, EMBEDDING_STD = 0.016, 64.0
 SCALE_OFFSET = {Q.Q6_K: 208}  # of the f16 block scale; 0 in the other types used here
 MIN_OVER_SCALE = {Q.Q4_K: 7.5, Q.Q5_K: 15.5, Q.Q5_1: -15.5}  # centres the weights on zero
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+PICTURE_MARKERS = ["<img>", "<image>", "</img>"]  # Nemotron's
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -84,12 +85,12 @@ class File:
     def _tokenizer(self, pre: str, vocab: int) -> None:
         printable = [*range(33, 127), *range(161, 173), *range(174, 324)]
         tokens = [*SPECIALS, *map(chr, printable), "ab"]
-        tokens += [f"Ġw{i}" for i in range(len(tokens), vocab)]
+        tokens += [f"Ġw{i}" for i in range(len(tokens), vocab - len(PICTURE_MARKERS))] + PICTURE_MARKERS
         w = self.writer
         w.add_tokenizer_model("gpt2")
         w.add_tokenizer_pre(pre)
         w.add_token_list(tokens)
-        w.add_token_types([3] * len(SPECIALS) + [1] * (vocab - len(SPECIALS)))
+        w.add_token_types([3 if token in SPECIALS + PICTURE_MARKERS else 1 for token in tokens])
         w.add_token_merges(["a b"])
         w.add_bos_token_id(0)
         w.add_eos_token_id(2)
