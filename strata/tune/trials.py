@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from strata.kernels.gpu import GpuKernels
+from strata.kernels.gpu import GpuKernels, matvec, mma, rowwise
 from strata.kernels.gpu.choices import TUNED_ROWS, Cell, Choice, Matrix, candidates, default
 from strata.kernels.gpu.offline import compile_for
 from strata.kernels.interface import Activation, Weight
@@ -36,9 +36,16 @@ def cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[-1:])}"
 
 
+def hash_kernels() -> None:
+    """A kernel's key in Triton's cache depends on which were hashed before it, and all processes must agree."""
+    for kernel in (rowwise.activate, mma.matvec_mma, matvec.matvec):
+        hash(kernel)
+
+
 @cache
 def offline_kernels(arch: int) -> GpuKernels:
     compile_for(arch)
+    hash_kernels()
     return GpuKernels(torch.device("meta"))
 
 
@@ -57,6 +64,7 @@ def compile_one(arch: int, matrix: Matrix, stride: int, choice: Choice) -> str:
 
 def compile_all(cells: list[Cell], weights: dict[Matrix, Weight]) -> dict[Job, str]:
     """Into Triton's cache on disk, by processes, since much of a compilation holds the GIL. Returns the failures."""
+    hash_kernels()
     wanted = {(cell.matrix, choice) for cell in cells for choice in (default(cell.matrix, 1), *candidates(cell))}
     jobs = sorted(wanted, key=lambda job: -job[1].rows * job[1].depth)  # the slowest first
     workers = min(len(jobs), len(os.sched_getaffinity(0)), 16)  # each imports torch
