@@ -54,7 +54,7 @@ def main() -> None:
             if not args.decode_only:
                 rows["prefill, tokens/s"] = [load(url, 1, LONG_PROMPT, 1, seed).prompt_per_second for seed in seeds]
                 rows["regenerate, ms"] = [regenerate_ms(url) for _ in seeds]
-            vram, ram = vram_mib()[0] / 1024, memory_bytes(pid, "VmRSS") / 1e9
+            vram, ram = vram_mib(pid) / 1024, memory_bytes(pid, "VmRSS") / 1e9
             print(f"{vram:.2f} GiB of VRAM in use; {ram:.1f} GB of RAM resident")
         log.seek(0)
         print(*(line for line in log if "expert" in line), sep="", end="")

@@ -66,13 +66,19 @@ def load(url: str, streams: int, prompt: int, reply: int, seed: int) -> Level:
     return level
 
 
+def family(pid: int) -> list[int]:
+    return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+
+
 def memory_bytes(pid: int, field: str) -> int:
     """Of a process and its descendants: VmHWM is the peak resident size, and VmRSS the present one. Linux only."""
-    pids = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
-    return sum(int(Path(f"/proc/{each}/status").read_text().split(f"{field}:")[1].split()[0]) for each in pids) << 10
+    statuses = (Path(f"/proc/{each}/status").read_text() for each in family(pid))
+    return sum(int(status.split(f"{field}:")[1].split()[0]) for status in statuses) << 10
 
 
-def vram_mib() -> list[int]:
-    """Of each GPU, as nvidia-smi sees it, which includes other programs."""
-    query = "nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"
-    return [int(each) for each in subprocess.check_output(query).split()]
+def vram_mib(pid: int) -> int:
+    """Of a process and its descendants, as nvidia-smi sees it. A container may hide their ids from it: then of all."""
+    query = "nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"
+    used = [tuple(map(int, line.split(b","))) for line in subprocess.check_output(query).splitlines()]
+    ours = family(pid)
+    return sum(size for owner, size in used if owner in ours) or sum(size for _, size in used)

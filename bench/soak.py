@@ -74,7 +74,7 @@ class Soak:
         sizes = {"server": self.server.memory_info().rss / 1e6, "runner": self.runner.memory_info().rss / 1e6}
         if self.has_gpu:
             with suppress(subprocess.CalledProcessError, ValueError):
-                sizes["VRAM"] = sum(vram_mib()) * 2**20 / 1e6
+                sizes["VRAM"] = vram_mib(self.server.pid) * 2**20 / 1e6
         return sizes
 
     async def strike(self, fault: signal.Signals) -> None:

@@ -58,6 +58,15 @@ class Placement:
         self.native.upload_share = share
 
     @property
+    def balancing(self) -> bool:
+        """Whether routes of many misses lean away from `upload_share`, as `rebalance` has taught; not at first."""
+        return self.native.balancing
+
+    @balancing.setter
+    def balancing(self, on: bool) -> None:
+        self.native.balancing = on
+
+    @property
     def prefetch(self) -> int:
         """The most early uploads of one `route`; 0 at first."""
         return self.native.prefetch
@@ -85,6 +94,10 @@ class Placement:
         slots, early = self._table(layer), self._table(layer + 1)
         self.native.route(layer, *choices, slots.ctypes.data, early.ctypes.data)
         return slots, early
+
+    def rebalance(self, cpu_was_late: bool) -> None:
+        """After a `route`: later ones of about as many rows give a little less to the side that finished last."""
+        self.native.rebalance(cpu_was_late)
 
     def stream(self, layer: int, first: int, last: int) -> np.ndarray:
         """Gives a slot to each expert from `first` to before `last`, and spares those of the previous `stream`.

@@ -33,4 +33,5 @@ class Mailbox:
     early: Tensor  # for each expert of the next layer: a slot with UPLOAD to fill ahead of time, or ELSEWHERE
 
     done: Tensor
+    late: Tensor  # from the GPU: whether it had to wait for the last `done`
     out: Tensor  # float32 (rows, width): the weighted sum over the routes that went ELSEWHERE

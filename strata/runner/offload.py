@@ -104,6 +104,7 @@ class Offload:
 
         if not hybrid.frozen and options.pcie_frac is None:
             best(PCIE_FRACTIONS, pcie_frac, 1)
+            placement.balancing = True
         if not hybrid.frozen and options.prefetch is None and max_rows >= GUESS_ROWS:
             best(PREFETCHES, prefetch, GUESS_ROWS)
             if placement.prefetch:  # one row leaves PCIe less idle time, and misses less

@@ -92,6 +92,7 @@ def test_the_gpu_gives_up_on_workers_that_do_not_answer(tiny):
     runner.offload.hybrid.dispatcher.close()
     with pytest.raises(RunnerError, match="stopped answering"):
         read(runner, TOKENS[:1], [1])
+    assert runner.offload.hybrid.doorbell.mailbox.late[0] == 1
 
 
 def test_the_next_start_places_the_experts_that_this_one_used(tiny, tmp_path):

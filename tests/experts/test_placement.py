@@ -161,6 +161,27 @@ def test_the_share_is_repaid_where_it_unbalances_least():
     assert uploads == {1: 0, 2: 300}
 
 
+def settled_uploads(placement, rows, misses, upload_cost):
+    """Their mean, once the placement has met a link that takes `upload_cost` times as long as the CPU for an expert."""
+    counts = []
+    for call in range(300):
+        ids = np.arange(misses).reshape(rows, -1) + 40 * (call % 10)
+        counts.append(uploads := (placement.route(0, ids)[0] >= UPLOAD).sum())
+        placement.rebalance(bool(misses - uploads > uploads * upload_cost))
+    return np.mean(counts[100:])
+
+
+def test_each_size_of_step_finds_the_share_at_which_both_sides_finish_together():
+    placement = Placement([(400, 0)], [40])
+    placement.upload_share = 0.5
+    assert settled_uploads(placement, 8, 40, 3) == pytest.approx(20, abs=0.1)
+    placement.balancing = True
+    assert settled_uploads(placement, 8, 40, 3) == pytest.approx(10, abs=1)
+    assert settled_uploads(placement, 1, 40, 0.25) == pytest.approx(32, abs=1)
+    assert abs((placement.route(0, np.arange(40).reshape(8, 5))[0] >= UPLOAD).sum() - 10) <= 2
+    assert settled_uploads(placement, 1, 40, 1000) == pytest.approx(4, abs=0.5)  # slots still follow the routing
+
+
 @pytest.mark.parametrize("half_life", [64, math.inf])
 def test_hits_come_near_the_best_static_cache(half_life):
     rng, placement = np.random.default_rng(0), Placement([(64, 0)] * 4, [80], half_life)

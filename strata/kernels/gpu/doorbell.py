@@ -64,8 +64,9 @@ class Doorbell:
         rows, count, width = parts.shape
         m = self.mailbox
         self.launch(
-            handoff.collect, (min(rows, 16),), parts, m.out, m.done, self.line, rows, self.patience, count, width
-        )
+            handoff.collect, (min(rows, 16),), parts, m.out, m.done, m.late, self.line, rows, self.patience, count,
+            width,
+        )  # fmt: skip
         return parts
 
     def copy_in(self, slots: ExpertWeights, host: ExpertWeights, uploads: Tensor, background: bool = False) -> None:

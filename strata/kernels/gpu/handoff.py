@@ -24,7 +24,7 @@ def send(targets: tl.tuple, sources: tl.tuple, WIDTHS: tl.constexpr) -> None:
 
 @triton.jit
 def wait(flag: tl.tensor, number: tl.tensor, line: tl.tuple, patience: tl.tensor) -> tl.tensor:
-    """Whether the flag took the number within `patience` looks. After one failure, nothing waits again."""
+    """The looks that found the flag without the number: `patience` if it failed. After that, nothing waits again."""
     _, broken, alarm = line
     looks = tl.where(tl.load(broken, volatile=True) == 0, 0, patience)
     while (tl.load(flag, volatile=True) != number) & (looks < patience):
@@ -32,7 +32,7 @@ def wait(flag: tl.tensor, number: tl.tensor, line: tl.tuple, patience: tl.tensor
     if looks == patience:
         tl.store(broken, 1)
         tl.store(alarm, 1)
-    return looks < patience
+    return looks
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def ask(
     tl.store(request + 3, second)
     system_fence()
     tl.store(asked, number, cache_modifier=".wt")
-    answered = wait(planned, number, line, patience)
+    answered = wait(planned, number, line, patience) < patience
     entries = tl.load(their_slots + expert, answered, NOWHERE, volatile=True)
     early = tl.load(their_early + expert, answered, NOWHERE, volatile=True)
     tl.store(slots + expert, tl.where(entries >= UPLOAD, entries - UPLOAD, entries))
@@ -73,17 +73,19 @@ def ask(
 
 @triton.jit(do_not_specialize=["rows", "patience"])
 def collect(
-    parts: tl.tensor, theirs: tl.tensor, done: tl.tensor, line: tl.tuple, rows: int, patience: int,
+    parts: tl.tensor, theirs: tl.tensor, done: tl.tensor, late: tl.tensor, line: tl.tuple, rows: int, patience: int,
     PARTS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Waits for the CPU's sum, and adds it to each row's first part."""
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))
     await_inputs()
-    if wait(done, tl.load(line[0]), line, patience):
+    looks = wait(done, tl.load(line[0]), line, patience)
+    if looks < patience:
         for row in range(tl.program_id(0), rows, tl.num_programs(0)):
             at, inside = parts + row * PARTS * WIDTH + columns, columns < WIDTH
             added = tl.load(theirs + row * WIDTH + columns, inside, 0.0, volatile=True)
             tl.store(at, tl.load(at, inside, 0.0) + added, inside)
+    tl.store(late, (looks > 0).to(tl.int32), tl.program_id(0) == 0)
 
 
 @triton.jit

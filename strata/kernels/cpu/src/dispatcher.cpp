@@ -84,6 +84,7 @@ void Dispatcher::answer(int32_t number) {
     std::span ids(missed.data(), size_t(rows) * layer.used);
     std::copy_n(mailbox.ids, ids.size(), ids.begin());
     Choices guesses = next ? Choices{mailbox.guesses, rows, next->used} : Choices{};
+    placement.rebalance(*mailbox.late);
     placement.route(index, {ids.data(), rows, layer.used}, guesses, mailbox.slots, mailbox.early);
     publish(mailbox.planned, number);
 

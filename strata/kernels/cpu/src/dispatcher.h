@@ -13,7 +13,7 @@ struct Mailbox {
     float* weights;
     int32_t* guesses;
     float* x;
-    int32_t *planned, *slots, *early, *done;
+    int32_t *planned, *slots, *early, *done, *late;
     float* out;
 };
 

@@ -93,6 +93,7 @@ void bind_placement(nb::module_& m) {
              })
         .def("stream", [](Placement& self, int layer, int first, int last,
                           Ints::Type slots) { self.stream(layer, first, last, Ints::get(slots)); })
+        .def("rebalance", &Placement::rebalance)
         .def("experts", &Placement::experts)
         .def("counts", &Placement::counts)
         .def("statistics",
@@ -104,13 +105,16 @@ void bind_placement(nb::module_& m) {
             "upload_share", [](Placement& self) { return self.upload_share.load(); },
             [](Placement& self, double share) { self.upload_share = share; })
         .def_prop_rw(
+            "balancing", [](Placement& self) { return self.balancing.load(); },
+            [](Placement& self, bool on) { self.balancing = on; })
+        .def_prop_rw(
             "prefetch", [](Placement& self) { return self.prefetch.load(); },
             [](Placement& self, int count) { self.prefetch = count; });
 }
 
 void bind_dispatcher(nb::module_& m) {
     using Ints = int32_t*;
-    structure<Mailbox, Ints, Ints, Ints, float*, Ints, float*, Ints, Ints, Ints, Ints, float*>(m, "Mailbox");
+    structure<Mailbox, Ints, Ints, Ints, float*, Ints, float*, Ints, Ints, Ints, Ints, Ints, float*>(m, "Mailbox");
     structure<RoutedLayer, Experts, int, int, int>(m, "RoutedLayer");
     nb::class_<Dispatcher>(m, "Dispatcher")
         .def(

@@ -1,6 +1,7 @@
 #include "placement.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
@@ -13,6 +14,8 @@ using std::to_string;
 
 constexpr double FORGOTTEN = 1e-200;  // lower scores become 0, since denormal numbers are slow
 constexpr double PATIENCE = 4;        // owing this many uploads forces an unbalanced split
+constexpr int MANY_MISSES = 6;        // with fewer, one side is late however they are split
+constexpr double NUDGE = 0.01, LEAST_SHARE = 0.1;
 
 [[noreturn]] void refuse(const std::string& cause) { throw std::invalid_argument(cause); }
 
@@ -127,11 +130,18 @@ void Placement::count_routes(Layer& layer, Choices ids) {
 
 // If the share is the link's part of both sides' speed, floor((misses + 1) * share) uploads end the call soonest.
 // What is owed shifts that threshold, so it is repaid in the calls where this costs least.
-int Placement::share_of(int misses) {
-    double share = upload_share, exact = misses * share;
+int Placement::share_of(int misses, int rows) {
+    on_trial = balancing && misses >= MANY_MISSES ? &leanings[std::bit_width(unsigned(rows))] : nullptr;
+    double share = std::clamp(upload_share + (on_trial ? *on_trial : 0), 0., 1.), exact = misses * share;
     int uploads = std::clamp(std::floor(exact + share + owed / PATIENCE), std::floor(exact), std::ceil(exact));
     owed += exact - uploads;
     return uploads;
+}
+
+void Placement::rebalance(bool cpu_was_late) {
+    std::lock_guard lock(busy);
+    if (double* leaning = std::exchange(on_trial, nullptr))
+        *leaning = std::clamp(*leaning + (cpu_was_late ? NUDGE : -NUDGE), LEAST_SHARE - upload_share, 1 - upload_share);
 }
 
 void Placement::route(int index, Choices ids, Choices guesses, int32_t* slots, int32_t* early) {
@@ -151,7 +161,7 @@ void Placement::route(int index, Choices ids, Choices guesses, int32_t* slots, i
         slots[id] = layer.slots[id], totals.hits += std::exchange(rows[id], 0);
         return true;
     });
-    int uploads = frozen ? 0 : share_of(distinct.size());
+    int uploads = frozen ? 0 : share_of(distinct.size(), ids.rows);
     std::ranges::partial_sort(distinct, distinct.begin() + uploads, {},
                               [&](int id) { return std::tuple(-rows[id], -layer.scores[id], id); });
     for (int id : distinct) {

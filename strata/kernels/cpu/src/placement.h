@@ -1,6 +1,7 @@
 // Which experts hold the GPU's slots. strata/experts/placement.py describes each call.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -33,6 +34,7 @@ public:
 
     std::vector<std::vector<int32_t>> fill(const std::optional<Counts>&);
     void route(int layer, Choices ids, Choices guesses, int32_t* slots, int32_t* early);
+    void rebalance(bool cpu_was_late);
     void stream(int layer, int first, int last, int32_t* slots);
     Counts counts();
     Statistics statistics();
@@ -41,6 +43,7 @@ public:
     int experts(int layer) const { return size_t(layer) < layers.size() ? int(layers[layer].slots.size()) : 0; }
 
     std::atomic<double> upload_share{0};
+    std::atomic<bool> balancing{false};
     std::atomic<int> prefetch{0};
 
 private:
@@ -71,7 +74,7 @@ private:
     void check(int layer, Choices) const;
     void weigh_profile(int used);
     void count_routes(Layer&, Choices);
-    int share_of(int misses);
+    int share_of(int misses, int rows);
     void upload_early(int layer, Choices guesses, int32_t* early);
     bool admit(Layer&, int expert);
     void hold(Range);
@@ -86,6 +89,8 @@ private:
     Statistics totals{};
     double profile_routes = 0;  // of its busiest layer, until the scores are scaled
     double owed = 0;            // uploads that `upload_share` is still due
+    std::array<double, 33> leanings{};  // added to `upload_share`, by the bit width of a request's rows
+    double* on_trial = nullptr;         // the leaning of the last request, if it took one
     Range streamed;
     int guessed_layer = -1;
     std::vector<int> guessed;         // what the last request uploaded early
