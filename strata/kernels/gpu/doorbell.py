@@ -75,6 +75,6 @@ class Doorbell:
         programs = BACKGROUND_PROGRAMS if background else COPY_PROGRAMS
         layouts = tuple(copy_layout(each.type, each.data) for each in host.matrices)
         self.launch(
-            handoff.copy_in, (programs // len(sources), len(sources)), targets, sources, scales, uploads, layouts,
-            targets[0].stride(0), COPY_PIECE, num_warps=16,
+            handoff.copy_in, (programs,), targets, sources, scales, uploads, layouts, targets[0].stride(0), COPY_PIECE,
+            num_warps=16,
         )  # fmt: skip

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from strata.kernels.gpu.intrinsics import await_inputs, system_fence
+from strata.kernels.gpu.intrinsics import await_inputs, opaque, system_fence
 
 NOWHERE = tl.constexpr(-1)
 
@@ -103,20 +103,24 @@ def arranged(index: tl.tensor, L: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def copy_matrix(
-    target: tl.tensor, source: tl.tensor, scales: tl.tensor, uploads: tl.tensor, L: tl.tuple, SLOT: tl.constexpr,
-    PIECE: tl.constexpr,
-) -> None:  # fmt: skip
+    target: tl.tensor, source: tl.tensor, scales: tl.tensor, uploads: tl.tensor, turn: tl.tensor, L: tl.tuple,
+    SLOT: tl.constexpr, PIECE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Programs take the pieces in turns. Returns this one's turn in the next matrix, so that all get equal shares."""
     WORDS: tl.constexpr = tl.pointer_type(tl.int16 if L.word == 2 else tl.int8)
     pieces = (L.matrix + PIECE - 1) // PIECE
-    for job in range(tl.program_id(0), tl.load(uploads) * pieces, tl.num_programs(0)):
-        pair, index = uploads + job // pieces * 2, job % pieces * PIECE + tl.arange(0, PIECE)
+    jobs, programs = tl.load(uploads) * pieces, tl.num_programs(0)
+    for job in range(turn, jobs, programs):
+        pair, first = uploads + job // pieces * 2, opaque(job % pieces) * PIECE
         expert, slot = tl.load(pair + 1).to(tl.int64), target + tl.load(pair + 2).to(tl.int64) * SLOT
+        index = first + tl.arange(0, PIECE)
         words = tl.load(source.to(WORDS) + expert * L.stack_stride + index, index < L.matrix)
         tl.store(slot.to(WORDS) + arranged(index, L), words, index < L.matrix)
         if L.scaled:  # of the rows that start in this piece
-            row = job % pieces * PIECE // L.row + tl.arange(0, triton.next_power_of_2(PIECE // L.row + 2))
+            row = first // L.row + tl.arange(0, triton.next_power_of_2(PIECE // L.row + 2))
             at = (slot.to(WORDS) + row * L.padded_row + L.row).to(tl.pointer_type(tl.float32))
             tl.store(at, 1.0 if scales is None else tl.load(scales + expert), row < L.matrix // L.row)
+    return (turn + programs - jobs % programs) % programs
 
 
 @triton.jit
@@ -126,6 +130,6 @@ def copy_in(
 ) -> None:  # fmt: skip
     """Reads experts straight from pinned RAM, and sorts their fields on the way. The device alone knows which."""
     await_inputs()
+    turn = tl.program_id(0)
     for i in tl.static_range(len(sources)):
-        if tl.program_id(1) == i:
-            copy_matrix(targets[i], sources[i], scales[i], uploads, layouts[i], SLOT, PIECE // layouts[i].word)
+        turn = copy_matrix(targets[i], sources[i], scales[i], uploads, turn, layouts[i], SLOT, PIECE // layouts[i].word)

@@ -34,6 +34,14 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
+def opaque(value: tl.tensor) -> tl.tensor:
+    """Hides a number's range from LLVM, which would pair small ones in 16-bit halves. ptxas gets some pairs wrong."""
+    if not INTERPRETED:
+        value = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], tl.int32, True, 1)
+    return value
+
+
+@triton.jit
 def signed_byte(word: tl.tensor, index: tl.tensor) -> tl.tensor:
     return (word << (24 - 8 * index)) >> 24
 
