@@ -76,6 +76,13 @@ def test_the_names_that_transformers_has_in_memory(tiny, tmp_path, variant):
     assert checkpoint.gives_the_same_file() and not list(checkpoint.folder.glob("mtp*"))
 
 
+@pytest.mark.parametrize("name", ["full_attention", "indexed_attention", "qwen_sparse_attention"])
+def test_each_name_that_transformers_has_given_to_sparse_attention(tiny, tmp_path, name):
+    checkpoint = Copy(tiny, "qwen4exp-odd", tmp_path)
+    checkpoint.config["layer_types"] = ["linear_attention", "linear_attention", name]
+    assert checkpoint.gives_the_same_file()
+
+
 def test_a_dspark_head_is_left_out(tiny, tmp_path, caplog):
     checkpoint = Copy(tiny, "deepseek4-odd", tmp_path)
     checkpoint.tensors["mtp.0.main_proj.weight"] = checkpoint.tensors.pop("mtp.0.e_proj.weight")

@@ -30,8 +30,9 @@ class Qwen35(Family):
         if self.value_heads % self.key_heads:
             raise StrataError(f"{self.value_heads} value heads do not divide among {self.key_heads} key heads")
 
-        kinds = list[Literal["linear_attention", "full_attention", "indexed_attention"]]
-        self.kinds = [kind.replace("indexed", "full") for kind in config.get("layer_types", kinds, [])]
+        kinds = list[Literal["linear_attention", "full_attention", "indexed_attention", "qwen_sparse_attention"]]
+        named = config.get("layer_types", kinds, [])
+        self.kinds = [kind if kind == "linear_attention" else "full_attention" for kind in named]
         self.interval = config.get("full_attention_interval", Size, 4)
         if self.kinds and len(self.kinds) != self.layers:
             raise StrataError(f"layer_types names {len(self.kinds)} layers, but num_hidden_layers is {self.layers}")
