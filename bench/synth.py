@@ -69,7 +69,7 @@ class File:
     """Shapes are in NumPy order: (experts, out, in)."""
 
     def __init__(self, path: str, arch: str, pre: str, vocab: int, width: int, skew: float, keys: dict) -> None:
-        self.path, self.writer = path, gguf.GGUFWriter(path, arch)
+        self.path, self.writer = path, gguf.GGUFWriter(f"{path}.part", arch)
         self.tensors: list[tuple[np.ndarray | Q, int]] = []
         for key, value in {"context_length": 262144, "embedding_length": width, **keys}.items():
             if isinstance(value, np.ndarray):
@@ -124,12 +124,13 @@ class File:
         self.filled(name + ".weight", 1.0, *shape)
 
     def write(self) -> None:
-        w = self.writer
+        """Named only when whole: a file that was cut short would load, and its zeroed routers hit every cache."""
+        w, part = self.writer, f"{self.path}.part"
         w.write_header_to_file()
         w.write_kv_data_to_file()
         w.write_ti_data_to_file()
         w.close()
-        pieces, offset = [], w.ggml_pad(os.path.getsize(self.path), 32)
+        pieces, offset = [], w.ggml_pad(os.path.getsize(part), 32)
         for data, count in self.tensors:
             at = offset
             while at < offset + count:
@@ -141,9 +142,10 @@ class File:
                 pieces.append((piece[: offset + count - at], at))
                 at += len(piece)
             offset = w.ggml_pad(offset + count, 32)
-        with open(self.path, "r+b") as out, ThreadPoolExecutor() as threads:
+        with open(part, "r+b") as out, ThreadPoolExecutor() as threads:
             out.truncate(offset)
             list(threads.map(lambda job: os.pwrite(out.fileno(), *job), pieces))
+        os.replace(part, self.path)
         print(f"{self.path}: {offset / 1e9:.1f} GB")
 
 
