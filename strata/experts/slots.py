@@ -10,7 +10,7 @@ from torch import Tensor
 from strata.experts.layer import Experts
 from strata.kernels.interface import padded_row
 
-STREAM_PARTS = 4  # streaming holds two parts of a layer at once, which should displace only the colder half of a pool
+STREAM_PARTS = 8  # streaming holds two parts of a layer at once, which should displace only a pool's coldest quarter
 
 
 @dataclass(frozen=True)
