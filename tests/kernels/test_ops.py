@@ -168,13 +168,14 @@ def test_route(kernels, experts, used, kind):
     assert_close(weights * (ids >= 0), expected_weights * (expected_ids >= 0), 1e-5)
 
 
-@pytest.mark.parametrize("rows", [1, 4, 70])
+@pytest.mark.parametrize("rows", [1, 4, 12, 70])
 @pytest.mark.parametrize(
     ("gate", "up", "down", "width", "inner"),
     [
         (Q.Q4_K, Q.Q4_K, Q.Q6_K, 256, 256),
         (Q.Q5_1, Q.IQ4_NL, Q.Q8_0, 96, 160),
         (None, Q.Q5_K, Q.Q5_0, 256, 96),
+        (None, Q.Q4_0, Q.Q4_1, 1056, 32),
         (Q.F32, Q.BF16, Q.F16, 36, 52),
     ],
 )

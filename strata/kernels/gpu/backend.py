@@ -1,31 +1,28 @@
 """The kernel interface on the GPU: allocates results, and picks kernels and grids."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
-from triton.language import constexpr
 
-from strata.kernels.gpu import attention, drafting, gemm, matvec, mma, recurrence, rowwise, sampling
-from strata.kernels.gpu.activations import allocate, pointers
+from strata.kernels.gpu import attention, drafting, recurrence, rowwise, sampling
+from strata.kernels.gpu.activations import pointers
 from strata.kernels.gpu.blocks import BlockKernels, keys
 from strata.kernels.gpu.formats import upload
 from strata.kernels.gpu.latent import LatentKernels
 from strata.kernels.gpu.ngrams import NgramKernels
+from strata.kernels.gpu.products import ProductKernels, describe
+from strata.kernels.gpu.quick import cdiv, next_power_of_2
 from strata.kernels.gpu.rope import geometry
 from strata.kernels.gpu.rowwise import whole_row
 from strata.kernels.gpu.streams import StreamKernels
-from strata.kernels.gpu.tiles import FLOAT_TYPES
 from strata.kernels.interface import (
     Activation,
     Activations,
     Batch,
     Blocks,
-    ExpertWeights,
     Heads,
     Recurrence,
     Routing,
@@ -37,27 +34,7 @@ from strata.kernels.interface import (
 from strata.weights.stored import StoredTensor
 
 
-def describe(weight: Weight) -> tuple[str, int, int, int]:
-    """The kernels' TYPE, WIDTH, OUTPUTS and STRIDE."""
-    return weight.type.name, weight.width, weight.outputs, weight.data.shape[-1]
-
-
-class Stack(NamedTuple):
-    """A stack of expert matrices, as kernels take it."""
-
-    data: Tensor
-    kind: constexpr  # the quant type
-    width: constexpr
-    outputs: constexpr
-    stride: constexpr
-    expert_stride: constexpr
-
-
-def stack(weight: Weight) -> Stack:
-    return Stack(weight.data, *map(constexpr, (*describe(weight), weight.data.stride(0))))
-
-
-class GpuKernels(StreamKernels, NgramKernels, BlockKernels, LatentKernels):
+class GpuKernels(ProductKernels, StreamKernels, NgramKernels, BlockKernels, LatentKernels):
     def place(self, *stored: StoredTensor) -> tuple[Weight, ...]:
         weights = []
         for type, group in groupby(stored, lambda tensor: tensor.type):
@@ -133,41 +110,6 @@ class GpuKernels(StreamKernels, NgramKernels, BlockKernels, LatentKernels):
             batch.ranks, sequences.kept, target.stride(0), width, 1024,
         )  # fmt: skip
 
-    def shuffled(self, x: Activations, weight: Weight) -> Tensor:
-        if weight.type in FLOAT_TYPES:
-            return x.values
-        out = self.empty(len(x.values), gemm.shuffled_width(weight.type.name, weight.width), dtype=torch.float16)
-        self.launch(
-            gemm.shuffle, (len(out), cdiv(out.shape[1], 1024)), out, x.values, weight.type.name, weight.width, 1024
-        )
-        return out
-
-    def linear(self, x: Activations, weights: tuple[Weight, ...]) -> Tensor:
-        return self.linear_apart([x] * len(weights), weights)
-
-    def linear_apart(self, xs: Sequence[Activations], weights: tuple[Weight, ...]) -> Tensor:
-        rows, total = len(xs[0].values), sum(weight.outputs for weight in weights)
-        out, start = self.empty(rows, total), 0
-        for x, weight in zip(xs, weights, strict=True):
-            shape = (total, start, *describe(weight))
-            if rows <= self.matvec_rows:
-                tile = self.tiles.matvec(weight, rows)
-                kernel = mma.matvec_mma if "EARLY" in tile else matvec.matvec
-                where = matvec.grid(rows, weight.outputs, tile)
-                self.launch(kernel, where, out, pointers(x), weight.data, rows, *shape, **tile)
-            elif next_power_of_2(rows) >= self.tiles.cublas_rows and weight.type not in FLOAT_TYPES:
-                halves = self.empty(weight.outputs, weight.width, dtype=torch.float16)
-                grid = (cdiv(weight.width, 1024), cdiv(weight.outputs, 4))
-                self.launch(gemm.unpack_matrix, grid, halves, weight.data, *describe(weight), 4, 1024)
-                if self.launch.mode == "run":
-                    torch.mm(x.values, halves.T, out_dtype=torch.float32, out=out[:, start : start + weight.outputs])
-            else:
-                tile = self.tiles.gemm(weight, rows)
-                grid = (cdiv(rows, tile["ROWS"]), cdiv(weight.outputs, tile["TILE"]))
-                self.launch(gemm.gemm, grid, out, self.shuffled(x, weight), weight.data, rows, *shape, **tile)
-            start += weight.outputs
-        return out
-
     def activate(
         self, x: Tensor, activation: Activation, gates: Tensor | None = None, limit: float = math.inf
     ) -> Activations:
@@ -201,7 +143,7 @@ class GpuKernels(StreamKernels, NgramKernels, BlockKernels, LatentKernels):
             rows if few or blocks else batch.short_rows,
             max(16, next_power_of_2(heads.queries // heads.keys)),
         )
-        splits, block = (1, 1024) if blocks and not few else (self.tiles.context_splits(heads.keys), 128)
+        splits, block = (1, 1024) if blocks and not few else (self.tiles.context_splits(heads.keys, few), 128)
         partials = self.empty(short, splits, width), self.empty(short, splits, heads.queries)
         self.launch(
             attention.attend_rows, (short, heads.keys, splits), *partials, queries, heads.scale, chosen, *where, *cache,
@@ -228,15 +170,17 @@ class GpuKernels(StreamKernels, NgramKernels, BlockKernels, LatentKernels):
         rows, spans, layout = len(x), len(batch.spans), recurrence.layout(layer)
         few, where = rows <= self.matvec_rows, (batch.spans, batch.slots)
         mixed = self.empty(rows, layer.channels, dtype=torch.float32 if few else torch.float16)
-        size, together = layer.key_size if layer.delta_rule else 128, 4 if few else 16
+        short = spans if few else batch.short_spans
+        size, together = layer.key_size if layer.delta_rule else 128, 4 if short == spans else 16
+        pieces = cdiv(batch.longest if short < spans else rows // spans, together)
         self.launch(
-            recurrence.convolve, (cdiv(layer.channels, size), cdiv(batch.longest, together), spans), mixed, x,
+            recurrence.convolve, (cdiv(layer.channels, size), pieces, spans), mixed, x,
             layer.taps, layer.tap_bias, history, *where, history.stride(0), *noting, layout, size, together,
         )  # fmt: skip
 
         read, keys = self.empty(rows, layer.width), max(16, next_power_of_2(layer.key_size))
         inputs, state = (x, mixed, layer.step_bias, layer.rates, *where, layout), (layer.skip, memory, memory.stride(0))
-        short, tile = spans if few else batch.short_spans, self.tiles.step_rows(layer.value_size)
+        tile = self.tiles.step_rows(layer.value_size)
         grid = (cdiv(layer.value_size, tile["VALUES"]), layer.heads, short)
         self.launch(recurrence.step_rows, grid, read, *inputs, *state, *noting, **tile)
         if short < spans:
@@ -279,45 +223,6 @@ class GpuKernels(StreamKernels, NgramKernels, BlockKernels, LatentKernels):
             num_warps=1,
         )  # fmt: skip
         return ids, weights
-
-    def experts(
-        self,
-        x: Activations,
-        ids: Tensor,
-        weights: Tensor,
-        experts: ExpertWeights,
-        passes: Iterable[Tensor | None] = (None,),
-        count: int = 0,
-    ) -> Tensor:
-        """If `experts` is a pool of slots, each pass has the mailbox's `slots` for the layer's `count` experts."""
-        (rows, used), routes, count = ids.shape, ids.numel(), count or len(experts.up.data)
-        gate, up, down = experts.gate, experts.up, experts.down
-        out = self.empty(rows, used, down.outputs)
-        first = gate and stack(gate), stack(up), experts.activation.value, float(experts.limit)
-        if rows <= self.matvec_rows:
-            inner = pointers(allocate(routes, up.outputs, True, self.device))
-            for slots in passes:
-                tile = self.tiles.expert_up(up, next_power_of_2(rows) * used)
-                grid = (routes, cdiv(up.outputs, tile["TILE"]))
-                self.launch(matvec.expert_up, grid, inner, pointers(x), ids, slots, *first, used, **tile)
-                tile = self.tiles.expert_down(down, next_power_of_2(rows) * used)
-                grid = (routes, cdiv(down.outputs, tile["TILE"]))
-                self.launch(matvec.expert_down, grid, out, inner, ids, slots, weights, stack(down), **tile)
-            return out
-
-        groups = self.empty(routes + count * rows, dtype=torch.int32), self.empty(count + 1, dtype=torch.int32)
-        self.launch(gemm.group_routes, (count + 1,), *groups, ids, routes, used, 2048, num_warps=8)
-        inputs = self.shuffled(x, up), self.shuffled(x, gate) if gate and gate.type != up.type else None
-        halves = self.empty(routes, gemm.shuffled_width(down.type.name, down.width), dtype=torch.float16)
-        for slots in passes:
-            for kernel, weight, target, args in (
-                (gemm.grouped_up, up, halves, (*inputs, *first, down.type.name)),
-                (gemm.grouped_down, down, out, (halves, weights, stack(down))),
-            ):
-                tile = self.tiles.grouped(weight, next_power_of_2(rows) * used // count)
-                grid = (cdiv(target.shape[-1], tile["TILE"]), min(routes, routes // tile["ROWS"] + count + 1))
-                self.launch(kernel, grid, target, *args, *groups, slots, routes, used, count, **tile)
-        return out
 
     def draw(self, logits: Tensor, ids: Tensor | None, batch: Batch, s: Sequences) -> tuple[Tensor, Tensor]:
         """The best noisy score in each chunk of each row, and its token."""

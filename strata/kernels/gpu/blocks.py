@@ -7,12 +7,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from strata.kernels.gpu import rings
 from strata.kernels.gpu.activations import saturate
 from strata.kernels.gpu.base import GpuBase
 from strata.kernels.gpu.intrinsics import await_inputs
+from strata.kernels.gpu.quick import cdiv, constant, next_power_of_2
 from strata.kernels.gpu.rings import recall, ring
 from strata.kernels.gpu.rope import geometry, load_queries, normed, turn
 from strata.kernels.gpu.rowwise import ordered
@@ -39,7 +39,7 @@ def keys(blocks: Blocks, batch: Batch) -> Keys:
     # Triton cannot compare a tuple that holds a None.
     chosen, most = (batch.page_table, 0) if blocks.chosen is None else (blocks.chosen, blocks.chosen.shape[1])
     sizes = blocks.pages.stride(0), batch.page_table.stride(0), blocks.tokens, most
-    return Keys(blocks.pages, batch.page_table, chosen, *map(tl.constexpr, sizes))
+    return Keys(blocks.pages, batch.page_table, chosen, *map(constant, sizes))
 
 
 @triton.jit

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
-
+from strata.kernels.gpu.quick import cdiv, next_power_of_2
 from strata.kernels.interface import Weight
 from strata.weights.stored import QuantType
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from strata.kernels.gpu.codebooks import unpack_iq1, unpack_iq2, unpack_iq3
 from strata.kernels.gpu.intrinsics import pick_bytes, quarters, scaled_halves, signed_byte
+from strata.kernels.gpu.quick import constant
 from strata.kernels.gpu.words import byte, four_words, half, load_bits, load_half, runs_of, two_words
 from strata.kernels.interface import padded_row
 from strata.weights.stored import BLOCK_SIZES, QuantType, StoredTensor
@@ -69,14 +70,14 @@ def copy_layout(type: QuantType, source: Tensor) -> CopyLayout:
     word = 2 - block % 2
 
     def words(*sizes: int) -> tuple:
-        return tuple(tl.constexpr(size // word) for size in sizes)
+        return tuple(constant(size // word) for size in sizes)
 
     fields, plane = [], 0
     for start, end in FIELDS[type]:
         fields.append(words(start, end - start, plane))
         plane += (end - start) * (row // block)
     sizes = words(source.stride(0), outputs * row, row, padded_row(row, type), block)
-    return CopyLayout._make((tl.constexpr(word), tl.constexpr(type == QuantType.NVFP4), *sizes, tuple(fields)))
+    return CopyLayout._make((constant(word), constant(type == QuantType.NVFP4), *sizes, tuple(fields)))
 
 
 def upload(stored: StoredTensor, device: torch.device) -> Tensor:

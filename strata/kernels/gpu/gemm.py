@@ -11,6 +11,7 @@ from strata.kernels.gpu.activations import SWIGLU, activated, saturate
 from strata.kernels.gpu.formats import first_run, is_float, load_tile, load_units, run_gap
 from strata.kernels.gpu.intrinsics import await_inputs
 from strata.kernels.gpu.matvec import find_slot, weight_rows
+from strata.kernels.gpu.rowwise import sum_parts
 
 DEPTH = tl.constexpr(128)  # every type's units stay within aligned runs of this many columns
 
@@ -73,12 +74,14 @@ def accumulate(
 @triton.jit
 def product(
     matrix: tl.tensor, x: tl.tensor, row: tl.tensor, first: tl.tensor, TYPE: tl.constexpr, WIDTH: tl.constexpr,
-    OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr,
+    OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr = 1,
 ) -> tl.tensor:  # fmt: skip
-    """(TILE outputs from `first`, rows)."""
+    """(TILE outputs from `first`, rows), over the share of the width that the grid's last axis names."""
     rows = weight_rows(matrix, first + loading_order(TILE, TYPE), OUTPUTS, STRIDE)
     total = tl.zeros((TILE, row.shape[0]), tl.float32)
-    for start in range(0, WIDTH, DEPTH):
+    SHARE: tl.constexpr = triton.cdiv(WIDTH, SPLITS * DEPTH) * DEPTH
+    begin = tl.program_id(2) * SHARE if SPLITS > 1 else 0
+    for start in range(begin, tl.minimum(begin + SHARE, WIDTH) if SPLITS > 1 else WIDTH, DEPTH):
         total = accumulate(total, rows, load_inputs(x, row, start, TYPE, WIDTH), start, TYPE, WIDTH)
     return total
 
@@ -87,13 +90,25 @@ def product(
 def gemm(
     out: tl.tensor, x: tl.tensor, matrix: tl.tensor, count: int, OUT_STRIDE: tl.constexpr, OUT_START: tl.constexpr,
     TYPE: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The splits' results lie side by side."""
     row, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * TILE
     await_inputs()
-    total = product(matrix, x, tl.minimum(row, count - 1), first, TYPE, WIDTH, OUTPUTS, STRIDE, TILE)
-    outputs = (first + tl.arange(0, TILE))[:, None]
-    tl.store(out + OUT_START + outputs + row.to(tl.int64) * OUT_STRIDE, total, (outputs < OUTPUTS) & (row < count))
+    total = product(matrix, x, tl.minimum(row, count - 1), first, TYPE, WIDTH, OUTPUTS, STRIDE, TILE, SPLITS)
+    out, outputs = out + OUT_START + tl.program_id(2) * OUTPUTS, (first + tl.arange(0, TILE))[:, None]
+    tl.store(out + outputs + row.to(tl.int64) * OUT_STRIDE, total, (outputs < OUTPUTS) & (row < count))
+
+
+@triton.jit
+def add_splits(
+    out: tl.tensor, parts: tl.tensor, OUT_STRIDE: tl.constexpr, OUT_START: tl.constexpr, OUTPUTS: tl.constexpr,
+    SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, outputs = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs()
+    total = sum_parts(parts, row, outputs, outputs < OUTPUTS, SPLITS, OUTPUTS)
+    tl.store(out + OUT_START + row * OUT_STRIDE + outputs, total, outputs < OUTPUTS)
 
 
 @triton.jit

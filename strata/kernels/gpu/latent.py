@@ -6,13 +6,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
 from strata.kernels.gpu.activations import allocate, emit, narrowed, pointers, saturate
 from strata.kernels.gpu.attention import LOG2_E, absorb
 from strata.kernels.gpu.base import GpuBase
 from strata.kernels.gpu.blocks import key_place, keys
 from strata.kernels.gpu.intrinsics import await_inputs
+from strata.kernels.gpu.quick import cdiv
 from strata.kernels.gpu.rings import recall, ring
 from strata.kernels.gpu.rope import geometry, load_queries, normed, turn
 from strata.kernels.interface import Activations, Batch, Blocks, Latent, Recent

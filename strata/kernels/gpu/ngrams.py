@@ -10,13 +10,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
 from strata.errors import RunnerError
 from strata.kernels.cpu import CpuKernels
 from strata.kernels.gpu.activations import silu
 from strata.kernels.gpu.base import GpuBase
 from strata.kernels.gpu.intrinsics import await_inputs
+from strata.kernels.gpu.quick import cdiv
 from strata.kernels.gpu.rings import recall, ring
 from strata.kernels.gpu.rowwise import whole_row
 from strata.kernels.interface import Activations, Batch, Ngrams, Recent, Weight

@@ -13,6 +13,7 @@ import triton.language as tl
 from strata.kernels.gpu.activations import emit, narrowed, saturate, silu, softplus
 from strata.kernels.gpu.drafting import open_span
 from strata.kernels.gpu.intrinsics import await_inputs
+from strata.kernels.gpu.quick import constant
 from strata.kernels.interface import CONVOLUTION_TAPS, Recurrence
 
 TAPS = tl.constexpr(CONVOLUTION_TAPS)
@@ -43,7 +44,7 @@ def layout(layer: Recurrence) -> Layout:
     sizes = layer.delta_rule, layer.heads, layer.groups, layer.key_size, layer.value_size, width, layer.channels
     row = width + layer.channels + layer.heads * (1 + layer.delta_rule)
     starts = (0, keys, 2 * keys) if layer.delta_rule else (width + keys, width, 0)
-    return Layout(*map(tl.constexpr, (*sizes, row, *starts, layer.journal_row)))
+    return Layout(*map(constant, (*sizes, row, *starts, layer.journal_row)))
 
 
 @triton.jit
@@ -71,15 +72,16 @@ def convolve(
     slots: tl.tensor, SLOT_STRIDE: tl.constexpr, ranks: tl.tensor, journal: tl.tensor, JOURNAL_STRIDE: tl.constexpr,
     L: tl.tuple, SIZE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """ROWS rows of SIZE channels: for DeltaNet one head, so that queries and keys can be given unit length here."""
-    member, start = tl.arange(0, triton.next_power_of_2(SIZE))[None, :], tl.program_id(1) * ROWS
-    channel, offset = tl.program_id(0) * SIZE + member, (start + tl.arange(0, ROWS))[:, None]
+    """SIZE channels, ROWS rows at a time: for DeltaNet one head, so that queries and keys can get unit length here."""
+    member = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    channel = tl.program_id(0) * SIZE + member
     real = (member < SIZE) & (channel < L.channels)
     first, count, slot = open_span(spans, slots, tl.program_id(2))
     tentative = tl.load(ranks + first) > 0
+    rows, past = x + first * L.row + L.width + channel, history + slot * SLOT_STRIDE + channel
     await_inputs()
-    if start < count:
-        rows, past = x + first * L.row + L.width + channel, history + slot * SLOT_STRIDE + channel
+    for start in range(tl.program_id(1) * ROWS, count, tl.num_programs(1) * ROWS):
+        offset = (start + tl.arange(0, ROWS))[:, None]
         inside = real & (offset < count)
         total = tl.zeros(inside.shape, tl.float32)
         for tap in tl.static_range(TAPS):

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from strata.kernels.gpu.quick import constant, next_power_of_2
 from strata.kernels.interface import Heads
 
 
@@ -28,10 +29,10 @@ def geometry(h: Heads) -> Geometry:
     sizes = (
         h.queries,
         h.size,
-        max(16, triton.next_power_of_2(h.size)),
+        max(16, next_power_of_2(h.size)),
         0 if h.frequencies is None else len(h.frequencies),
     )
-    return Geometry(h.frequencies, h.axes, h.norms, *map(tl.constexpr, (h.eps, h.scale, *sizes, h.adjacent_pairs)))
+    return Geometry(h.frequencies, h.axes, h.norms, *map(constant, (h.eps, h.scale, *sizes, h.adjacent_pairs)))
 
 
 @triton.jit

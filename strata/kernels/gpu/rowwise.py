@@ -6,6 +6,7 @@ import triton.language as tl
 from strata.kernels.gpu.activations import SWIGLU, activated, emit, softplus
 from strata.kernels.gpu.formats import load_tile
 from strata.kernels.gpu.intrinsics import await_inputs
+from strata.kernels.gpu.quick import next_power_of_2
 from strata.kernels.interface import Score
 
 SOFTMAX, SIGMOID = tl.constexpr(Score.SOFTMAX.value), tl.constexpr(Score.SIGMOID.value)
@@ -13,7 +14,7 @@ SOFTMAX, SIGMOID = tl.constexpr(Score.SOFTMAX.value), tl.constexpr(Score.SIGMOID
 
 def whole_row(width: int) -> dict[str, int]:
     """The tile of a program that holds one."""
-    block = max(128, triton.next_power_of_2(width))
+    block = max(128, next_power_of_2(width))
     return {"BLOCK": block, "num_warps": min(16, block // 128)}
 
 

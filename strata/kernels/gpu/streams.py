@@ -5,11 +5,11 @@ from abc import ABC
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from strata.kernels.gpu.activations import emit, pointers
 from strata.kernels.gpu.base import GpuBase
 from strata.kernels.gpu.intrinsics import await_inputs
+from strata.kernels.gpu.quick import cdiv, next_power_of_2
 from strata.kernels.gpu.rowwise import sum_parts, whole_row
 from strata.kernels.interface import Activations, Mixing
 
