@@ -30,7 +30,7 @@ def make_mailbox(layers: list[Experts], rows: int, pin: bool) -> Mailbox:
     routes, values = rows * max(each.used for each in layers), rows * max(each.stored[0].shape[-1] for each in layers)
     experts = 2 * max(each.count for each in layers)  # the GPU reads up to the next power of two
     sizes = {
-        "ids": routes,
+        "ids": max(routes, experts),
         "weights": routes,
         "guesses": routes,
         "x": values,
@@ -108,6 +108,7 @@ class Hybrid:
         self, index: int, x: Activations, ids: Tensor, weights: Tensor, hint: Activations, batch: Batch
     ) -> Finish:
         if len(ids) > self.cpu_rows:
+            self.doorbell.mark_routed(ids, self.layers[index].count)
             parts = self.gpu.experts(x, ids, weights, self.slots[index], self.stream(index), self.layers[index].count)
             return lambda: parts
         layer, answer = self.layers[index], self.answers[index % 2]
@@ -136,16 +137,17 @@ class Hybrid:
         for number, (layer, _) in enumerate(self.parts):
             if layer == index:
                 if number == 0 or (self.parts[number - 1][0] != index and not self.leads_on(index - 1)):
-                    self.fetch(number)
+                    self.fetch(number, index)
                 self.join_side()
                 if number + 1 < len(self.parts) and (self.parts[number + 1][0] == index or self.leads_on(index)):
-                    self.fetch(number + 1)
+                    self.fetch(number + 1, index)
                 yield self.answers[number % 2].slots
 
-    def fetch(self, number: int) -> None:
+    def fetch(self, number: int, routed: int) -> None:
+        """Of the layer that has been `routed`, only the experts that some row chose."""
         (index, part), answer = self.parts[number], self.answers[number % 2]
         with self.on_side():
-            self.doorbell.stream(answer, index, self.layers[index].count, part)
+            self.doorbell.stream(answer, index, self.layers[index].count, part, index == routed)
             self.doorbell.copy_in(self.slots[index], self.host[index], answer.uploads, background=True)
 
     def on_side(self) -> AbstractContextManager:

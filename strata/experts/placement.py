@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import strata.kernels.cpu._native as native
-from strata.kernels.mailbox import ELSEWHERE, LATER, ROUTE, STREAM, UPLOAD
+from strata.kernels.mailbox import ELSEWHERE, LATER, ROUTE, STREAM, STREAM_ROUTED, UPLOAD
 
-assert native.MAILBOX_CODES == (ROUTE, STREAM, UPLOAD, ELSEWHERE, LATER)
+assert native.MAILBOX_CODES == (ROUTE, STREAM, STREAM_ROUTED, UPLOAD, ELSEWHERE, LATER)
 
 HALF_LIFE = 64.0  # tokens
 
@@ -99,13 +99,14 @@ class Placement:
         """After a `route`: later ones of about as many rows give a little less to the side that finished last."""
         self.native.rebalance(cpu_was_late)
 
-    def stream(self, layer: int, first: int, last: int) -> np.ndarray:
+    def stream(self, layer: int, first: int, last: int, routed: np.ndarray | None = None) -> np.ndarray:
         """Gives a slot to each expert from `first` to before `last`, and spares those of the previous `stream`.
 
-        A range of up to half the pool, or half the ring, always fits.
+        A range of up to half the pool, or half the ring, always fits. `routed` says which of the layer's are needed.
         """
         slots = self._table(layer)
-        self.native.stream(layer, first, last, slots.ctypes.data)
+        flags = np.broadcast_to(1 if routed is None else routed, slots.shape).astype(np.int32)
+        self.native.stream(layer, first, last, flags.ctypes.data, slots.ctypes.data)
         return slots
 
     def counts(self) -> list[np.ndarray]:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 # Requests: (ROUTE, layer, rows, guesses) or (STREAM, layer, first expert, one past the last).
-ROUTE, STREAM = 0, 1
+# STREAM_ROUTED is like STREAM, but uploads only the experts whose entry in `ids` is not 0.
+ROUTE, STREAM, STREAM_ROUTED = 0, 1, 2
 
 # An entry of `slots` is a slot, perhaps with the bit UPLOAD, or one of the negative values.
 UPLOAD = 1 << 30  # the expert is not there yet: the GPU copies it in before using it
 ELSEWHERE = -1  # the CPU computes it, or no row uses it
-LATER = -2  # outside the range of a STREAM request
+LATER = -2  # outside the range of a STREAM request, or not routed
 
 
 @dataclass(frozen=True)

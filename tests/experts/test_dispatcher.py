@@ -12,7 +12,7 @@ from strata.experts.dispatcher import Dispatcher
 from strata.experts.placement import Placement
 from strata.kernels.cpu import CpuKernels
 from strata.kernels.interface import Activation, Activations, ExpertWeights
-from strata.kernels.mailbox import ELSEWHERE, ROUTE, STREAM, Mailbox
+from strata.kernels.mailbox import ELSEWHERE, ROUTE, STREAM, STREAM_ROUTED, Mailbox
 from strata.kernels.reference import ReferenceKernels
 from strata.weights.stored import QuantType as Q
 from tests.kernels.weights import random_weight
@@ -88,9 +88,10 @@ def test_plans_are_the_placements_and_results_the_references(gpu):
             missed = ids.where(torch.from_numpy(slots)[ids] == ELSEWHERE, -1)
             expected = REFERENCE.experts(Activations(x), missed, weights, layers[layer]).sum(1).flatten()
             assert (m.out[: rows * WIDTH] - expected).norm() <= 0.03 * expected.norm()
-        gpu.ring(STREAM, 0, step % 7, step % 7 + 2)
+        part, routed = (0, step % 7, step % 7 + 2), torch.arange(8) % 3
+        gpu.ring(STREAM_ROUTED if step % 2 else STREAM, *part, ids=routed)
         gpu.wait(m.planned)
-        assert np.array_equal(m.slots, twin.stream(0, step % 7, step % 7 + 2))
+        assert np.array_equal(m.slots, twin.stream(*part, routed.numpy() if step % 2 else None))
     assert gpu.placement.statistics() == twin.statistics() and twin.statistics().computed > 0
     assert gpu.dispatcher.seconds() > 0 and gpu.dispatcher.error() is None
 

@@ -77,9 +77,13 @@ class Model:
         assert self.guessed == set(wanted) and (early >= 0).sum() == len(wanted)
         self.totals.update(early_uploads=len(wanted))
 
-    def stream(self, layer, first, last):
-        slots, wanted = self.placement.stream(layer, first, last), {(layer, each) for each in range(first, last)}
-        assert (slots[first:last] >= 0).all() and (np.delete(slots, range(first, last)) == LATER).all()
+    def stream(self, layer, first, last, routed):
+        slots, needed = (
+            self.placement.stream(layer, first, last, routed),
+            [each for each in range(first, last) if routed[each]],
+        )
+        wanted = {(layer, each) for each in range(first, last)}
+        assert (slots[needed] >= 0).all() and (np.delete(slots, needed) == LATER).all()
         self.totals.update(streamed=len(self.apply(layer, slots, wanted | self.streamed)))
         self.streamed, self.guessed = wanted, set()
 
@@ -110,7 +114,7 @@ def test_random_traffic(pools, ring, half_life):
                 model.route(layer, choices(layer, rows), choices(layer + 1, rows) if guessing else None)
             elif step := (ring or pools)[pool] // 2:
                 for first in range(0, count, step):
-                    model.stream(layer, first, min(first + step, count))
+                    model.stream(layer, first, min(first + step, count), rng.random(count) < 0.8)
     assert Counter(asdict(model.placement.statistics())) == model.totals
     assert all(map(np.array_equal, model.placement.counts(), model.counts))
 

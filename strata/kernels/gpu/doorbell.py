@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from strata.kernels.gpu import handoff
 from strata.kernels.gpu.backend import GpuKernels
 from strata.kernels.gpu.formats import copy_layout
+from strata.kernels.gpu.quick import next_power_of_2
 from strata.kernels.interface import ExpertWeights
-from strata.kernels.mailbox import ROUTE, STREAM, UPLOAD, Mailbox
+from strata.kernels.mailbox import ROUTE, STREAM, STREAM_ROUTED, UPLOAD, Mailbox
 
 PATIENCE = 30_000_000  # looks at a flag in host memory, each of about a microsecond
 COPY_PIECE = 16384  # bytes
@@ -49,8 +49,11 @@ class Doorbell:
         self.launch(handoff.send, (len(x),), (m.x, m.ids, m.weights, m.guesses), sources, widths)
         self.ask(answer, ROUTE, layer, len(x), int(guesses is not None), *counts)
 
-    def stream(self, answer: Answer, layer: int, experts: int, part: range) -> None:
-        self.ask(answer, STREAM, layer, part.start, part.stop, experts, 0)
+    def mark_routed(self, ids: Tensor, experts: int) -> None:
+        self.launch(handoff.mark_routed, (experts,), self.mailbox.ids, ids, ids.numel(), 2048, num_warps=8)
+
+    def stream(self, answer: Answer, layer: int, experts: int, part: range, marked: bool = False) -> None:
+        self.ask(answer, STREAM_ROUTED if marked else STREAM, layer, part.start, part.stop, experts, 0)
 
     def ask(self, answer: Answer, *request: int) -> None:
         m = self.mailbox

@@ -22,6 +22,17 @@ def send(targets: tl.tuple, sources: tl.tuple, WIDTHS: tl.constexpr) -> None:
         copy_row(targets[index], sources[index], WIDTHS[index])
 
 
+@triton.jit(do_not_specialize=["routes"])
+def mark_routed(flags: tl.tensor, ids: tl.tensor, routes: int, BLOCK: tl.constexpr) -> None:
+    """A program for each expert."""
+    found = tl.zeros((BLOCK,), tl.int32)
+    await_inputs()
+    for start in range(0, routes, BLOCK):
+        route = start + tl.arange(0, BLOCK)
+        found |= (tl.load(ids + route, route < routes, -1) == tl.program_id(0)).to(tl.int32)
+    tl.store(flags + tl.program_id(0), tl.max(found))
+
+
 @triton.jit
 def wait(flag: tl.tensor, number: tl.tensor, line: tl.tuple, patience: tl.tensor) -> tl.tensor:
     """The looks that found the flag without the number: `patience` if it failed. After that, nothing waits again."""

@@ -68,10 +68,12 @@ void Dispatcher::serve() try {
 
 void Dispatcher::answer(int32_t number) {
     const int kind = mailbox.request[0], index = mailbox.request[1];
-    if (kind != ROUTE && kind != STREAM) throw std::invalid_argument("there is no request of kind " + to_string(kind));
+    if (kind < ROUTE || kind > STREAM_ROUTED)
+        throw std::invalid_argument("there is no request of kind " + to_string(kind));
     if (size_t(index) >= layers.size()) throw std::invalid_argument("there is no layer " + to_string(index));
-    if (kind == STREAM) {
-        placement.stream(index, mailbox.request[2], mailbox.request[3], mailbox.slots);
+    if (kind != ROUTE) {
+        const int32_t* routed = kind == STREAM_ROUTED ? mailbox.ids : nullptr;
+        placement.stream(index, mailbox.request[2], mailbox.request[3], routed, mailbox.slots);
         std::fill_n(mailbox.early, placement.experts(index + 1), ELSEWHERE);
         return publish(mailbox.planned, number);
     }

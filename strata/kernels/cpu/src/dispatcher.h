@@ -6,7 +6,7 @@
 #include "engine.h"
 #include "placement.h"
 
-constexpr int32_t ROUTE = 0, STREAM = 1;
+constexpr int32_t ROUTE = 0, STREAM = 1, STREAM_ROUTED = 2;
 
 struct Mailbox {
     int32_t *asked, *request, *ids;

@@ -81,7 +81,7 @@ template <class T, class... Fields> void structure(nb::module_& module, const ch
 
 void bind_placement(nb::module_& m) {
     using Ints = Passed<int32_t*>;
-    m.attr("MAILBOX_CODES") = nb::make_tuple(ROUTE, STREAM, UPLOAD, ELSEWHERE, LATER);
+    m.attr("MAILBOX_CODES") = nb::make_tuple(ROUTE, STREAM, STREAM_ROUTED, UPLOAD, ELSEWHERE, LATER);
     structure<Choices, int32_t*, int, int>(m, "Choices");
     nb::class_<Placement>(m, "Placement")
         .def(nb::init<std::vector<std::pair<int, int>>, std::vector<int>, double, std::optional<std::vector<int>>>(),
@@ -91,8 +91,9 @@ void bind_placement(nb::module_& m) {
              [](Placement& self, int layer, Choices ids, Choices guesses, Ints::Type slots, Ints::Type early) {
                  self.route(layer, ids, guesses, Ints::get(slots), Ints::get(early));
              })
-        .def("stream", [](Placement& self, int layer, int first, int last,
-                          Ints::Type slots) { self.stream(layer, first, last, Ints::get(slots)); })
+        .def("stream", [](Placement& self, int layer, int first, int last, Ints::Type routed, Ints::Type slots) {
+            self.stream(layer, first, last, Ints::get(routed), Ints::get(slots));
+        })
         .def("rebalance", &Placement::rebalance)
         .def("experts", &Placement::experts)
         .def("counts", &Placement::counts)

@@ -190,7 +190,7 @@ void Placement::upload_early(int index, Choices guesses, int32_t* early) {
     release(index);
 }
 
-void Placement::stream(int index, int first, int last, int32_t* slots) {
+void Placement::stream(int index, int first, int last, const int32_t* routed, int32_t* slots) {
     check(index, {});
     auto name = [&] {
         return "experts " + to_string(first) + " to " + to_string(last) + " of layer " + to_string(index);
@@ -209,6 +209,7 @@ void Placement::stream(int index, int first, int last, int32_t* slots) {
     if (fits) {
         std::fill_n(slots, experts(index), LATER);
         for (int id = first; id < last; id++) {
+            if (routed && !routed[id]) continue;
             bool missing = layer.slots[id] < 0;
             if (missing) admit(layer, id), totals.streamed++;
             slots[id] = layer.slots[id] | (missing ? UPLOAD : 0);

@@ -35,7 +35,7 @@ public:
     std::vector<std::vector<int32_t>> fill(const std::optional<Counts>&);
     void route(int layer, Choices ids, Choices guesses, int32_t* slots, int32_t* early);
     void rebalance(bool cpu_was_late);
-    void stream(int layer, int first, int last, int32_t* slots);
+    void stream(int layer, int first, int last, const int32_t* routed, int32_t* slots);
     Counts counts();
     Statistics statistics();
 
