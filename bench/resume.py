@@ -1,7 +1,8 @@
 """A long conversation after a restart, from disk and recomputed: python bench/resume.py MODEL.gguf [server flags]
 
-One server reads the conversations and is stopped with SIGTERM. The next gets one more turn of each, and is timed to the
-first token: with the files in the page cache, with the files dropped from it, and with `cache_prompt: false`.
+One server reads the conversations and is stopped with SIGTERM, and their files are dropped from the page cache, as by a
+reboot. The next server gets one more turn of each, and is timed to the first token: for the latest conversations, which
+it reads ahead; for others, with the files dropped once more; and with `cache_prompt: false`.
 """
 
 import argparse
@@ -64,11 +65,12 @@ def main() -> None:
             f"stopping took {time.perf_counter() - stopped:.1f} s",
             flush=True,
         )
+        drop_from_page_cache(files)
         with serve(args.model, *flags, log=args.log) as (url, _, _):
             complete(url, draw(vocab, k=TURN), 2)  # what a first request costs is not the disk's doing
-            rows = {"from the page cache": first_token(url, turns[: args.repeat])}
+            rows = {"read ahead": first_token(url, turns[args.repeat :])}
             drop_from_page_cache(files)
-            rows["from the disk"] = first_token(url, turns[args.repeat :])
+            rows["from the disk"] = first_token(url, turns[: args.repeat])
             rows["recomputed"] = first_token(url, turns[: args.repeat], cache_prompt=False)
     for name, (seconds, computed) in rows.items():
         print(

@@ -73,6 +73,7 @@ class Ready(Struct, frozen=True, tag=True):
     picture_tokens: int = 0  # of encoded pictures that the runner can hold
     picture_stages: int = 0  # equal parts of the work on a picture
     disk: Disk | None = None
+    launch_seconds: float = 0.0  # that the host needs for a step that is not recorded, however few its rows
 
 
 class Failed(Struct, frozen=True, tag=True):

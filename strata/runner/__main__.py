@@ -10,7 +10,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections import deque
 from contextlib import suppress
 from typing import TypeVar
@@ -22,7 +21,7 @@ from strata.errors import StrataError
 from strata.flags import log_to_stdout
 from strata.messages import Failed, Result, RunnerOptions, Step, Transferred
 from strata.runner.devices import open_device
-from strata.runner.outputs import Outputs
+from strata.runner.outputs import Outputs, now
 from strata.runner.runner import Runner
 from strata.runner.wire import HEADER, frame
 
@@ -48,9 +47,8 @@ def receive(link: socket.socket, type: type[M]) -> M:
 
 def serve(link: socket.socket, runner: Runner) -> None:
     """Launches each Step as soon as it comes, even while the one before is running."""
-    launched: deque[tuple[Outputs, float]] = deque()
-    last_finish, poll = 0.0, POLL_SECONDS[0]
-    lock = threading.Lock()
+    launched: deque[tuple[Outputs, torch.cuda.Event | float]] = deque()
+    poll, lock = POLL_SECONDS[0], threading.Lock()
 
     def answer(message: Result | Transferred) -> None:
         with lock:
@@ -61,11 +59,11 @@ def serve(link: socket.socket, runner: Runner) -> None:
     while True:
         if launched and launched[0][0].arrived():
             outputs, began = launched.popleft()
-            began, last_finish = max(began, last_finish), time.perf_counter()
-            answer(Result(outputs.outcomes(), last_finish - began, runner.expert_hit_rate, outputs.spoilt))
-            poll = min(max((last_finish - began) / 10, POLL_SECONDS[0]), POLL_SECONDS[1])
+            outcomes, seconds = outputs.outcomes(), outputs.seconds_since(began)
+            answer(Result(outcomes, seconds, runner.expert_hit_rate, outputs.spoilt))
+            poll = min(max(seconds / 10, POLL_SECONDS[0]), POLL_SECONDS[1])
         elif select.select([link], [], [], poll if launched else IDLE_SECONDS)[0]:
-            step, began = receive(link, Step), time.perf_counter()
+            step, began = receive(link, Step), now(runner.kernels.device)
             launched.append((runner.launch(step), began))
         elif not launched:
             runner.save()

@@ -1,8 +1,10 @@
 """A launched step's results, on their way to the host."""
 
 import math
+import time
 from collections.abc import Callable
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +15,13 @@ from strata.messages import MAX_DRAFTS, MAX_TOP_LOGPROBS, Outcome, Span, Token
 
 def fetch(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def now(device: torch.device) -> torch.cuda.Event | float:
+    """On a GPU, the moment when it has done what is queued. The host may be busy launching the next step then."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
 
 
 class Outputs:
@@ -31,16 +40,20 @@ class Outputs:
         """Once the drafts are queued too."""
         wanted = looked_up or any(span.ahead for span, _ in self.spans)
         self.proposals, self.looked_up, self.on_arrival = fetch(proposals) if wanted else None, looked_up, on_arrival
-        self.event = torch.cuda.current_stream(proposals.device).record_event() if proposals.is_cuda else None
+        self.end = now(proposals.device)
         return self
 
     def arrived(self) -> bool:
-        return self.event is None or self.event.query()
+        return isinstance(self.end, float) or self.end.query()
+
+    def seconds_since(self, start: Any) -> float:
+        """Once they have arrived. `start` is from `now`."""
+        return self.end - start if isinstance(self.end, float) else start.elapsed_time(self.end) / 1000
 
     def outcomes(self) -> list[Outcome]:
         """Waits for them. Call it once."""
-        if self.event is not None:
-            self.event.synchronize()
+        if not isinstance(self.end, float):
+            self.end.synchronize()
         drawn, *logprobs = (tensor.tolist() for tensor in self.tensors)
 
         def token(row: int, count: int | None) -> Token:

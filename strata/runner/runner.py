@@ -118,6 +118,7 @@ class Runner:
             back_end = f"{self.ready.device} {getattr(self.kernels, 'isa', '')}"
             name = identity(options, back_end, self.model.states + (self.mtp.states if self.mtp else []))
             self.store = Store(Path(options.slot_save_path), options.cache_disk << 20, name, self.memory.pools)
+            self.store.jobs.submit(self.store.read_ahead, options.cache_ram << 20)
             self.ready = replace(self.ready, disk=self.store.disk)
         for tensor in file.tensors.values():
             drop_pages(tensor.data)
@@ -176,15 +177,21 @@ class Runner:
                 self.rehearse(*self.shapes.choose(Shape.padded(1, 1)), partial(drafter.run, [], rows, depth))
         if self.pictures:
             self.pictures.warm_up()
+        least = min((shape for shape, recorded in choices if not recorded), default=choices[0][0])
+        self.ready = replace(self.ready, launch_seconds=min(self.rehearse(least, False) for _ in range(2)))
         self.rehearse(*choices[0])  # the largest again, as recording empties torch's cache
         if self.offload:
             self.offload.hybrid.fill(self.offload.counts)
 
-    def rehearse(self, shape: Shape, recorded: bool, then: Callable[[], None] = lambda: None) -> None:
+    def rehearse(self, shape: Shape, recorded: bool, then: Callable[[], None] = lambda: None) -> float:
+        """Returns the seconds that its launch took."""
+        began = time.perf_counter()
         logits, drawn = self.run([], shape, recorded)
+        seconds = time.perf_counter() - began
         outputs, _ = Outputs(logits, drawn, [], []), log_probabilities(logits, drawn)
         then()
         self.close([], outputs).outcomes()
+        return seconds
 
     def time_step(self, rows: int, seed: int) -> float:
         """On random tokens, in a slot and pages that no sequence has yet."""

@@ -53,7 +53,7 @@ class Store:
         state_bytes = page_bytes + pools[Place.SLOT].shape[1]
         self.disk = Disk(str(self.folder), identity, limit, page_bytes, state_bytes, self._list())
         self.readers, self.writers = ThreadPoolExecutor(READERS), ThreadPoolExecutor(WRITERS)
-        self.jobs = ThreadPoolExecutor(1 + len(pools[Place.SLOT]))
+        self.jobs = ThreadPoolExecutor(2 + len(pools[Place.SLOT]))  # loads, a write, and reading ahead
         self.lanes: SimpleQueue[tuple[Tensor, torch.cuda.Stream | None]] = SimpleQueue()
         self.on_gpu = self.device.type == "cuda"
         for _ in range(READERS + WRITERS):
@@ -68,6 +68,17 @@ class Store:
         if event:
             event.record()
         self.jobs.submit(self._run, transfer, event)
+
+    def read_ahead(self, size: int) -> None:
+        """Brings the latest files into the page cache, which a reboot or loading the model may have emptied."""
+        files = [each for each in reversed(self.disk.files) if each[1] in (self.disk.page_bytes, self.disk.state_bytes)]
+        buffer = bytearray(PIECE_BYTES)
+        for name, own in files:
+            if (size := size - own) < 0:
+                break
+            with suppress(OSError), (self.folder / name).open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
 
     def _list(self) -> list[tuple[str, int]]:
         found = []

@@ -4,12 +4,14 @@ from strata.messages import Encoding
 
 PAUSE_SECONDS = 0.06  # a pause that a reader does not notice
 PAUSE_STEPS = 6  # where decoding is slow anyway, this many of its steps
+PAUSE_LAUNCHES = 1.25  # no step is quicker than its launch, so aiming lower would only shrink the chunks
 SMOOTHING = 0.3
 
 
 class Budget:
-    def __init__(self, max_rows: int, least_rows: int) -> None:
+    def __init__(self, max_rows: int, least_rows: int, launch_seconds: float = 0) -> None:
         self.max_rows, self.least_rows = max_rows, least_rows
+        self.pause_seconds = max(PAUSE_SECONDS, PAUSE_LAUNCHES * launch_seconds)
         self.decode_seconds = 0.0
         self.row_seconds = PAUSE_SECONDS / max_rows * 8  # a cautious guess, until a prefill has been timed
         self.stage_costs: dict[int, float] = {}  # for each token, by class of size: it grows with the picture
@@ -17,7 +19,7 @@ class Budget:
     def prefill_rows(self, decode_rows: int) -> int:
         if not decode_rows:
             return self.max_rows
-        seconds = max(PAUSE_SECONDS, PAUSE_STEPS * self.decode_seconds)
+        seconds = max(self.pause_seconds, PAUSE_STEPS * self.decode_seconds)
         return min(self.max_rows - decode_rows, max(self.least_rows, int(seconds / self.row_seconds)))
 
     def stage_seconds(self, tokens: int) -> float:

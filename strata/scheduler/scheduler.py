@@ -45,7 +45,7 @@ class Flight:
 
 class Scheduler:
     def __init__(self, ready: Ready) -> None:
-        self.cache, self.budget = PrefixCache(ready), Budget(ready.max_rows, ready.least_rows)
+        self.cache, self.budget = PrefixCache(ready), Budget(ready.max_rows, ready.least_rows, ready.launch_seconds)
         self.ready, self.depth, self.prompts_turn = ready, Depth(ready), False
         self.pictures = EncodedPictures(ready, self.budget)
         self.keeper = Keeper(ready, ready.disk, self.cache) if ready.disk else None

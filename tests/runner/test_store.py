@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+from pathlib import Path
 from queue import SimpleQueue
 
 import pytest
@@ -51,6 +52,19 @@ def test_a_start_lists_the_files_by_last_use_and_removes_only_partial_ones(tmp_p
         (shelf.store.folder / name).touch()
     assert Shelf(tmp_path).store.disk.files == [(name, shelf.store.disk.state_bytes) for name in (OTHER, NAME)]
     assert sorted(os.listdir(shelf.store.folder)) == [NAME, OTHER, "notes.txt"]
+
+
+def test_reading_ahead_takes_the_latest_files_that_fit_and_that_could_be_this_models(tmp_path, monkeypatch):
+    shelf, names = Shelf(tmp_path), [f"{digit * 32}-9.state" for digit in "abcde"]
+    for name in names:
+        shelf.failures(False, name)
+    (shelf.store.folder / names[3]).write_bytes(b"another model's")
+    shelf.failures(True, used=names)
+    restarted, opened, open_path = Shelf(tmp_path).store, [], Path.open
+    (restarted.folder / names[4]).unlink()
+    monkeypatch.setattr(Path, "open", lambda path, *a, **k: opened.append(path.name) or open_path(path, *a, **k))
+    restarted.read_ahead(3 * restarted.disk.state_bytes + 1)
+    assert opened == [names[4], names[2], names[1]]
 
 
 DAMAGE = {

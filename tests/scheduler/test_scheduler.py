@@ -178,6 +178,14 @@ def test_the_prefill_budget_follows_measured_costs():
     assert budget.prefill_rows(8) == pytest.approx(0.06 / 1e-4, rel=0.01)
 
 
+def test_a_slow_host_does_not_shrink_the_chunks():
+    budget, launch, row = Budget(4096, 32, 0.08), 0.08, 5e-5
+    for _ in range(60):
+        rows = budget.prefill_rows(8)
+        budget.observe(rows, max(launch, rows * row))
+    assert launch <= rows * row <= 1.3 * launch
+
+
 def test_checkpoints_lie_at_marks_at_intervals_and_at_both_ends(monkeypatch):
     monkeypatch.setattr("strata.scheduler.sequence.CHECKPOINT_INTERVAL", 100)
     simulation = Simulation(pages=200, **KINDS["recurrent"])
