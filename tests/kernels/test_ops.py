@@ -9,7 +9,7 @@ import torch
 from strata.kernels.interface import PAGE_TOKENS, Activation, Batch, ExpertWeights, Heads, Routing, Score
 from strata.weights.stored import SUPPORTED_TYPES
 from strata.weights.stored import QuantType as Q
-from tests.backends import FAST, backend
+from tests.backends import FAST, HAS_GPU, backend
 from tests.kernels.weights import random_weight
 
 REFERENCE = backend("reference")
@@ -196,3 +196,9 @@ def test_experts(kernels, gate, up, down, width, inner, rows):
         inputs = each.activate(moved(x, each), Activation.IDENTITY)
         results.append(each.experts(inputs, moved(ids, each), moved(weights, each), experts).sum(1))
     assert_close(*results, 3e-3 if up in FLOATS else 3e-2)
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="the interpreter has no threads, whose order is what could go wrong")
+@pytest.mark.parametrize("type", [each for each in SUPPORTED_TYPES if each not in FLOATS], ids=lambda type: type.name)
+def test_every_type_of_expert_in_small_groups(type):
+    test_experts(backend("gpu"), type, type, type, 1280, 256, 19)

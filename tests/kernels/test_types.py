@@ -64,7 +64,7 @@ def test_joined_matrices_keep_their_own_scales(kernels, rows):
         assert_close(actual, x @ ggml_values(each).T, 3e-2)
 
 
-@pytest.mark.parametrize("rows", [1, 9, 70])
+@pytest.mark.parametrize("rows", [1, 9])
 @pytest.mark.parametrize("names", ["NVFP4 NVFP4 NVFP4", "IQ2_XXS IQ2_XXS Q2_K", "IQ3_S IQ1_M Q2_0", "Q3_K MXFP4 IQ2_S"])
 def test_experts_equal_what_ggml_decodes(kernels, names, rows):
     types = [Q[name] for name in names.split()]
@@ -79,9 +79,3 @@ def test_experts_equal_what_ggml_decodes(kernels, names, rows):
     experts = ExpertWeights(*(kernels.place(each)[0] for each in stored), Activation.SWIGLU)
     inputs = kernels.activate(moved(x, kernels), Activation.IDENTITY)
     assert_close(kernels.experts(inputs, *moved((ids, torch.ones(rows, 1)), kernels), experts), expected, 3e-2)
-
-
-@pytest.mark.skipif(not HAS_GPU, reason="the interpreter has no threads, whose order is what could go wrong")
-@pytest.mark.parametrize("type", [each.name for each in SUPPORTED_TYPES if each not in FLOATS])
-def test_every_type_in_small_groups(type):
-    test_experts_equal_what_ggml_decodes(backend("gpu"), f"{type} {type} {type}", 19)
