@@ -4,13 +4,15 @@ from strata.messages import Encoding
 
 PAUSE_SECONDS = 0.06  # a pause that a reader does not notice
 PAUSE_STEPS = 6  # where decoding is slow anyway, this many of its steps
-PAUSE_LAUNCHES = 1.25  # no step is quicker than its launch, so aiming lower would only shrink the chunks
+PAUSE_LAUNCHES = 1.5  # no step is quicker than its launch, and the device should not wait for the next
+LAUNCH_BOUND = 1.25  # a step within so many launches shows only that its rows cost no more
 SMOOTHING = 0.3
 
 
 class Budget:
     def __init__(self, max_rows: int, least_rows: int, launch_seconds: float = 0) -> None:
         self.max_rows, self.least_rows = max_rows, least_rows
+        self.launch_seconds = launch_seconds
         self.pause_seconds = max(PAUSE_SECONDS, PAUSE_LAUNCHES * launch_seconds)
         self.decode_seconds = 0.0
         self.row_seconds = PAUSE_SECONDS / max_rows * 8  # a cautious guess, until a prefill has been timed
@@ -38,4 +40,7 @@ class Budget:
             self.decode_seconds += SMOOTHING * (seconds - self.decode_seconds)
         elif prefill_rows >= self.least_rows:
             measured = max(seconds - self.decode_seconds, seconds / 4) / prefill_rows
-            self.row_seconds += SMOOTHING * (measured - self.row_seconds)
+            if seconds < LAUNCH_BOUND * self.launch_seconds:
+                self.row_seconds = min(self.row_seconds, measured)
+            else:
+                self.row_seconds += SMOOTHING * (measured - self.row_seconds)

@@ -180,10 +180,11 @@ def test_the_prefill_budget_follows_measured_costs():
 
 def test_a_slow_host_does_not_shrink_the_chunks():
     budget, launch, row = Budget(4096, 32, 0.08), 0.08, 5e-5
-    for _ in range(60):
+    budget.observe(40, launch)
+    for _ in range(6):
         rows = budget.prefill_rows(8)
         budget.observe(rows, max(launch, rows * row))
-    assert launch <= rows * row <= 1.3 * launch
+    assert 1.2 * launch <= rows * row <= 1.5 * launch
 
 
 def test_checkpoints_lie_at_marks_at_intervals_and_at_both_ends(monkeypatch):
