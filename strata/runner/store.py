@@ -8,10 +8,10 @@ import logging
 import os
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -46,6 +46,16 @@ def identity(options: RunnerOptions, back_end: str, states: list[State]) -> str:
     return hashlib.sha256(MAGIC + msgspec.json.encode([*facts, options.deterministic])).hexdigest()[:32]
 
 
+class Staging:
+    def __init__(self, memory: Tensor) -> None:
+        self.memory, self.views = memory, dict[int, tuple[Tensor, memoryview]]()
+
+    def first(self, size: int) -> tuple[Tensor, memoryview]:
+        if size not in self.views:
+            self.views[size] = self.memory[:size], self.memory[:size].numpy().data
+        return self.views[size]
+
+
 class Store:
     def __init__(self, path: Path, limit: int, identity: str, pools: dict[Place, Tensor]) -> None:
         self.folder, self.pools, self.device = path / FOLDER, pools, pools[Place.PAGE].device
@@ -54,11 +64,11 @@ class Store:
         self.disk = Disk(str(self.folder), identity, limit, page_bytes, state_bytes, self._list())
         self.readers, self.writers = ThreadPoolExecutor(READERS), ThreadPoolExecutor(WRITERS)
         self.jobs = ThreadPoolExecutor(2 + len(pools[Place.SLOT]))  # loads, a write, and reading ahead
-        self.lanes: SimpleQueue[tuple[Tensor, torch.cuda.Stream | None]] = SimpleQueue()
+        self.lanes: SimpleQueue[tuple[Staging, torch.cuda.Stream | None]] = SimpleQueue()
         self.on_gpu = self.device.type == "cuda"
         for _ in range(READERS + WRITERS):
             staging = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=self.on_gpu)
-            self.lanes.put((staging, torch.cuda.Stream(self.device) if self.on_gpu else None))
+            self.lanes.put((Staging(staging), torch.cuda.Stream(self.device) if self.on_gpu else None))
         self.report: Callable[[Transferred], None] = lambda _: None  # called on another thread
         self.failing = False
 
@@ -101,9 +111,12 @@ class Store:
         for when, name in enumerate(transfer.used, time.time_ns()):  # keeps the order of eviction for the next start
             with suppress(OSError):
                 os.utime(self.folder / name, ns=(when, when))
-        threads, move = (self.readers, self._read) if transfer.load else (self.writers, self._write)
-        errors = list(threads.map(partial(self._attempt, move, event), transfer.files))
-        failed = {file.name: error for file, error in zip(transfer.files, errors, strict=True) if error}
+        threads, count, move = (
+            (self.readers, READERS, self._read) if transfer.load else (self.writers, WRITERS, self._write)
+        )
+        files = deque(transfer.files)
+        shares = [threads.submit(self._work, move, event, files) for _ in range(min(count, len(files)))]
+        failed = {name: error for share in shares for name, error in share.result().items()}
         if failed and (transfer.load or not self.failing):  # a full disk is mentioned once
             verb, (name, error) = "read" if transfer.load else "write", next(iter(failed.items()))
             log.warning("cannot %s %s, so its tokens will be computed again: %s", verb, self.folder / name, error)
@@ -111,18 +124,25 @@ class Store:
             self.failing = bool(failed)
         self.report(Transferred(transfer.number, list(failed)))
 
-    def _attempt(self, move: Callable[[File, Tensor], None], event: torch.cuda.Event | None, file: File) -> str | None:
-        try:
-            if event:
-                event.synchronize()
-            with self._lane() as staging:
-                move(file, staging)
-        except Exception as error:  # whatever it is, the scheduler must not wait for ever
-            return getattr(error, "strerror", None) or str(error) or repr(error)
-        return None
+    def _work(self, move: Callable[[File, Staging], None], event: torch.cuda.Event | None, files: deque[File]) -> dict:
+        """Takes files until none is left, and gives the errors by name.
+
+        Each call into torch or the system hands the GIL around, which costs more than a page's bytes do.
+        """
+        errors = {}
+        with self._lane() as staging, suppress(IndexError):
+            while file := files.popleft():
+                try:
+                    if event:
+                        event.synchronize()
+                        event = None
+                    move(file, staging)
+                except Exception as error:  # whatever it is, the scheduler must not wait for ever
+                    errors[file.name] = getattr(error, "strerror", None) or str(error) or repr(error)
+        return errors
 
     @contextmanager
-    def _lane(self) -> Iterator[Tensor]:
+    def _lane(self) -> Iterator[Staging]:
         """Pinned memory, and a stream whose copies wait for no step."""
         staging, stream = lane = self.lanes.get()
         try:
@@ -131,28 +151,33 @@ class Store:
         finally:
             self.lanes.put(lane)
 
-    def _pieces(self, file: File) -> Iterator[Tensor]:
-        return (piece for place, number in file.parts for piece in self.pools[place][number].split(PIECE_BYTES))
+    def _pieces(self, file: File) -> list[Tensor]:
+        parts = [self.pools[place][number] for place, number in file.parts]
+        return [piece for part in parts for piece in (part.split(PIECE_BYTES) if len(part) > PIECE_BYTES else [part])]
 
-    def _write(self, file: File, staging: Tensor) -> None:
+    def _write(self, file: File, staging: Staging) -> None:
         crc = zlib.crc32(file.name.encode())
         self.folder.mkdir(0o700, parents=True, exist_ok=True)  # in case the cache was cleared by deleting it
         with replacing(self.folder / file.name) as target:
             target.write(MAGIC)
             for piece in self._pieces(file):
-                data = staging[: len(piece)].copy_(piece).numpy().data
+                staged, data = staging.first(len(piece))
+                staged.copy_(piece)
                 crc = zlib.crc32(data, crc)
                 target.write(data)
             target.write(crc.to_bytes(CRC_BYTES))
 
-    def _read(self, file: File, staging: Tensor) -> None:
-        crc = zlib.crc32(file.name.encode())
-        with (self.folder / file.name).open("rb") as source:
-            whole = source.read(len(MAGIC)) == MAGIC
-            for piece in self._pieces(file):
-                data = staging[: len(piece)].numpy().data
-                whole &= source.readinto(data) == len(data)
+    def _read(self, file: File, staging: Staging) -> None:
+        crc, pieces, size = zlib.crc32(file.name.encode()), self._pieces(file), 0
+        head, tail = bytearray(len(MAGIC)), bytearray(CRC_BYTES + 1)  # a byte more, which a whole file lacks
+        source = os.open(self.folder / file.name, os.O_RDONLY)
+        try:
+            for piece in pieces:
+                staged, data = staging.first(len(piece))
+                size += os.readv(source, [*[head] * (piece is pieces[0]), data, *[tail] * (piece is pieces[-1])])
                 crc = zlib.crc32(data, crc)
-                piece.copy_(staging[: len(piece)])
-            if not whole or source.read(CRC_BYTES + 1) != crc.to_bytes(CRC_BYTES):
-                raise ValueError("the file is damaged")
+                piece.copy_(staged)
+        finally:
+            os.close(source)
+        if (head, tail[:-1], size) != (MAGIC, crc.to_bytes(CRC_BYTES), len(MAGIC) + sum(map(len, pieces)) + CRC_BYTES):
+            raise ValueError("the file is damaged")
