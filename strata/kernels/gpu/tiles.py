@@ -11,8 +11,8 @@ from strata.kernels.gpu.quick import cdiv, next_power_of_2
 from strata.kernels.interface import ExpertWeights, Weight
 
 CUBLAS_ROWS = 512  # from here on, it pays to unpack a dense matrix once and leave the product to cuBLAS
-SPARSE_ROWS = 24  # for each expert, on average
-BUSY_PROGRAMS = 192
+SPARSE_ROWS = 24  # for each expert, on average, up to which `sparse.py` is faster
+BUSY_PROGRAMS = 192  # that fill the GPU
 SPLIT_ROWS = 128  # larger steps are seldom recorded, and one more launch would cost them more than it saves
 
 
@@ -27,7 +27,6 @@ class Tiles:
         self.cells = table.load(self.arch)
         self.tensor_cores = not 0 < self.arch < 80  # that `tl.dot` uses; without, each thread's share must be small
         self.cublas_rows = CUBLAS_ROWS if self.tensor_cores else 32
-        self.sparse_rows = SPARSE_ROWS
         self.roomy = target is None or target.arch in (90, 100)  # over 200 KB of shared memory; most have 99
 
     def matvec(self, weight: Weight, rows: int) -> Tile:
@@ -61,12 +60,12 @@ class Tiles:
 
     def is_sparse(self, experts: ExpertWeights, rows_each: int) -> bool:
         quantised = not any(each.type in FLOAT_TYPES for each in experts.matrices)
-        return self.tensor_cores and quantised and rows_each <= self.sparse_rows
+        return self.tensor_cores and quantised and rows_each <= SPARSE_ROWS
 
     def sparse(self, weight: Weight) -> Tile:
-        return ({"TILE": 16, "num_warps": 2} if weight.width > 1024 else {"TILE": 64, "num_warps": 4}) | {
-            "maxnreg": 128
-        }
+        """Two warps share a long row."""
+        outputs, warps = (16, 2) if weight.width > 1024 else (64, 4)
+        return {"TILE": outputs, "num_warps": warps, "maxnreg": 128}
 
     def grouped(self, weight: Weight, rows_each: int) -> Tile:
         if not self.tensor_cores:
