@@ -24,5 +24,5 @@ def test_kernels_compile(tiny, arch):
     assert {"matvec", "expert_up", "grouped_up", "attend_spans", "scan_chunks", "attend_list", "hash_ngrams"} <= set(
         shared
     )
-    assert ("matvec_mma" in shared) == (arch >= 80)
+    assert ("matvec_mma" in shared) == ("sparse_up" in shared) == (arch >= 80)
     assert not {name: size for name, size in shared.items() if size > SHARED_KIB[arch] * 1024}
