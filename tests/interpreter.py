@@ -1,6 +1,9 @@
-"""Makes Triton's interpreter several times faster. It would patch the whole language anew in every nested call."""
+"""Makes Triton's interpreter several times faster, by leaving out work that has no effect."""
 
 from triton.runtime import interpreter
+
+# It would check every integer operation for overflow, and then drop the verdict since `debug` is off.
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 patched = set()
 run = interpreter.InterpretedFunction.run
@@ -12,6 +15,7 @@ def launch(self, *args, **options):
 
 
 def nested_call(self, *args, **kwargs):
+    """It would patch the whole language anew in every call."""
     if self.fn.__module__ not in patched:
         patched.add(self.fn.__module__)
         interpreter._patch_lang(self.fn)
