@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import triton
-from serving import call, load, make_parser, memory_bytes, serve, vram_mib
+from serving import call, load, make_parser, memory_bytes, metrics, serve, vram_mib
 
 LONG_PROMPT, PROMPT, REGENERATED_PROMPT = 4096, 64, 8192
 
@@ -48,6 +48,8 @@ def main() -> None:
             for streams in args.streams:
                 rates = [load(url, streams, PROMPT, args.reply, seed).decode_per_second for seed in seeds]
                 rows[f"{streams} at once, tokens/s"] = rates
+            if (hits := metrics(url).get("strata_expert_hit_ratio")) is not None:
+                print(f"these streams had an expert hit rate of {hits:.1%}")
             if args.after:
                 rates = [load(url, 1, args.after, args.reply, seed).decode_per_second for seed in seeds]
                 rows[f"1 after {args.after}, tokens/s"] = rates

@@ -14,6 +14,7 @@ from typing import IO
 
 import psutil
 import uvloop
+from prometheus_client.parser import text_string_to_metric_families
 
 from strata.loadtest import Level, Server, Workload, measure
 
@@ -56,6 +57,15 @@ def call(url: str, **body: object) -> dict:
     )
     with urllib.request.urlopen(request) as response:
         return json.load(response)
+
+
+def parse_metrics(text: str) -> dict[str, float]:
+    return {sample.name: sample.value for family in text_string_to_metric_families(text) for sample in family.samples}
+
+
+def metrics(url: str) -> dict[str, float]:
+    with urllib.request.urlopen(f"{url}/metrics") as response:
+        return parse_metrics(response.read().decode())
 
 
 def load(url: str, streams: int, prompt: int, reply: int, seed: int) -> Level:

@@ -19,8 +19,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 import uvloop
-from prometheus_client.parser import text_string_to_metric_families
-from serving import make_parser, serve, vram_mib
+from serving import make_parser, parse_metrics, serve, vram_mib
 from visitors import Visitors
 
 SAMPLES = 40  # of memory, in each half
@@ -97,8 +96,7 @@ class Soak:
 
     async def scrape(self) -> dict[str, float]:
         async with self.session.get("/metrics") as response:
-            families = text_string_to_metric_families(await response.text())
-        return {sample.name: sample.value for family in families for sample in family.samples}
+            return parse_metrics(await response.text())
 
     async def check_idle(self) -> None:
         """Cancels take a step to land, and pages are held while they go to disk."""

@@ -29,9 +29,9 @@ class Placement:
     """A layer is (experts, pool); layers whose experts have one size share a pool, and `pools` has their slot counts.
 
     An expert's score is its number of routes, halved for every `half_life` tokens that its layer sees: infinity is
-    LFU, and 1 or less is LRU. A new expert takes an empty slot, or else the pool's lowest-scored one that the request
-    does not use. With `ring`, placement is frozen: the last `ring[p]` slots of pool p serve `stream` alone, and the
-    others change only in `fill`.
+    LFU, and 1 or less is LRU. One request is worth a half-life of tokens at most. A new expert takes an empty slot, or
+    else the pool's lowest-scored one that the request does not use. With `ring`, placement is frozen: the last
+    `ring[p]` slots of pool p serve `stream` alone, and the others change only in `fill`.
 
     Tables are as in `mailbox.py`. Any thread may call; a bad argument raises ValueError and changes nothing.
     """
@@ -68,7 +68,7 @@ class Placement:
 
     @property
     def prefetch(self) -> int:
-        """The most early uploads of one `route`; 0 at first."""
+        """The most early uploads of one `route`, which adds one for every 512 guesses; 0 at first."""
         return self.native.prefetch
 
     @prefetch.setter

@@ -4,6 +4,7 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -21,9 +22,11 @@ from strata.weights.stored import ModelFile
 log = logging.getLogger(__name__)
 
 # Some share is always uploaded, or the slots could not follow the routing.
-PCIE_FRACTIONS, PREFETCHES, HYBRID_ROWS = (0.1, 0.25, 0.35, 0.45, 0.55, 0.75, 1.0), (0, 2, 4), (64, 128, 256, 512, 1024)
+PCIE_FRACTIONS, PREFETCHES = (0.1, 0.25, 0.35, 0.45, 0.55, 0.75, 1.0), (0, 2, 4)
+HYBRID_ROWS = (64, 128, 256, 512, 1024, 2048, 4096)
 TRIAL_ROWS = 24
 WORTH_IT, HOPELESS = 0.99, 1.05  # beside the best so far: a candidate that wins, and one that ends the search
+CLEARLY = 0.95  # a tie goes to streaming, which a busy CPU cannot slow
 SAVE_SECONDS = 60
 SPARE_CORES = 2  # for the server and the runner's Python: a worker that loses its core holds up the step
 
@@ -93,10 +96,10 @@ class Offload:
         def pcie_frac(share: float) -> None:
             placement.upload_share = share
 
-        def prefetch(count: int) -> None:
-            if bool(count) != bool(placement.prefetch):
+        def prefetch(experts: int) -> None:
+            if bool(experts) != bool(placement.prefetch):
                 forget_recordings()
-            placement.prefetch = count
+            placement.prefetch = experts
 
         def prefetch_from(rows: int) -> None:
             forget_recordings()
@@ -110,21 +113,31 @@ class Offload:
             if placement.prefetch:  # one row leaves PCIe less idle time, and misses less
                 best((GUESS_ROWS // 2, 1), prefetch_from, 1)
         if not hybrid.frozen and hybrid.streams and options.hybrid_rows is None and max_rows >= HYBRID_ROWS[1]:
-            hybrid.cpu_rows = HYBRID_ROWS[0]
-            streamed = min(time_step(2 * HYBRID_ROWS[0], seed) for seed in range(2))  # about the same for any rows
-            for rows in (each for each in HYBRID_ROWS[1:] if each <= max_rows):
-                before, hybrid.cpu_rows = hybrid.cpu_rows, rows
-                seconds = time_step(rows, rows)
-                log.debug("%d rows: %.0f ms, streamed %.0f", rows, 1000 * seconds, 1000 * streamed)
-                if seconds > streamed:
-                    hybrid.cpu_rows = before
-                    break
+            hybrid.cpu_rows = self.most_split_rows(time_step, max_rows)
         forget_recordings()
         log.info(
             "hybrid experts: -t %d --pcie-frac %g --prefetch %d --hybrid-rows %d%s", self.threads,
             0 if hybrid.frozen else placement.upload_share, placement.prefetch, hybrid.cpu_rows,
             ", placement frozen" * hybrid.frozen,
         )  # fmt: skip
+
+    def most_split_rows(self, time_step: Callable[[int, int], float], max_rows: int) -> int:
+        """The largest step that is faster with the CPU's help than streamed."""
+
+        def seconds(rows: int, split: bool) -> float:
+            self.hybrid.cpu_rows = rows if split else HYBRID_ROWS[0]
+            return time_step(rows, next(seeds))
+
+        seeds, most, streamed = count(), HYBRID_ROWS[0], 0.0
+        for rows in (each for each in HYBRID_ROWS[1:] if each <= max_rows):
+            # Streaming is costly to time, and only gets slower. The first split step teaches its size's share.
+            if (split := seconds(rows, True)) > streamed * CLEARLY:
+                split, streamed = seconds(rows, True), seconds(rows, False)
+            log.debug("%d rows: %.0f ms, streamed %.0f or more", rows, 1000 * split, 1000 * streamed)
+            if split > streamed * CLEARLY:
+                break
+            most = rows
+        return most
 
     def hit_rate(self) -> float | None:
         totals = self.placement.statistics()

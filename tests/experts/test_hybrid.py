@@ -70,6 +70,33 @@ def test_quantised_experts_agree_wherever_they_are(tiny, path):
 
 
 @needs_gpu
+def test_a_long_step_is_split_and_prefetches_unasked(tiny):
+    (model, file), tokens = tiny(SMALL), text(602)
+    runner = start(file, "gpu", threads=2, expert_share=0.7, pcie_frac=0.3, prefetch=0, hybrid_rows=1024)
+    logits, positions = read(runner, tokens, [600, 1, 1])
+    assert divergences(transformers_logits(model, tokens)[positions], logits).median() < 5e-5
+    totals = runner.offload.placement.statistics()
+    assert totals.computed > 0 and totals.early_uploads > 0 and not totals.streamed
+
+
+@pytest.mark.parametrize(
+    ("row_cost", "max_rows", "most", "streamed_steps"),
+    [(9, 4096, 64, 1), (1, 4096, 512, 4), (0.1, 4096, 4096, 2), (0.1, 700, 512, 1)],
+)
+def test_steps_are_split_up_to_the_size_where_streaming_wins(tiny, row_cost, max_rows, most, streamed_steps):
+    offload, seen = start(tiny(SMALL)[1], "gpu", threads=2, expert_share=0.6).offload, []
+
+    def time_step(rows, seed):
+        """A split step is twice as slow until its share is learnt."""
+        split = rows <= offload.hybrid.cpu_rows
+        seen.append((rows, split))
+        return rows * row_cost * (1 + (seen.count(seen[-1]) == 1)) if split else 500 + rows / 4
+
+    assert offload.most_split_rows(time_step, max_rows) == most
+    assert sum(not split for _, split in seen) == streamed_steps
+
+
+@needs_gpu
 def test_frozen_placement_repeats_bit_for_bit(tiny):
     runner = start(tiny("granitemoe", "q4_0")[1], "gpu", threads=2, **PATHS["frozen"])
     first = read(runner, TOKENS, COUNTS)[0]

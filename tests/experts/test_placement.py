@@ -50,7 +50,9 @@ class Model:
     def route(self, layer, ids, guesses):
         slots, early = self.placement.route(layer, ids, guesses)
         rows = np.bincount(ids[ids >= 0], minlength=len(slots))
-        self.scores[layer] = self.scores[layer] * 0.5 ** ((ids >= 0).any(1).sum() / self.half_life) + rows
+        tokens = (ids >= 0).any(1).sum()
+        worth = 1 if tokens <= self.half_life else self.half_life / tokens
+        self.scores[layer] = self.scores[layer] * 0.5 ** (tokens / self.half_life) + worth * rows
         self.counts[layer] += rows
         used = {(layer, expert) for expert in np.flatnonzero(rows)}
         usable = self.pool(layer)[: self.fixed[LAYERS[layer][1]] if self.ring else None]
@@ -142,6 +144,23 @@ def test_a_profile_is_worth_one_half_life(tokens, survivor):
         placement.route(0, np.array([[2, 3]]))
     placement.route(0, np.array([[4, 5]]))
     assert 0 <= placement.route(0, np.array([[survivor]]))[0][survivor] < UPLOAD
+
+
+def test_a_prompt_does_not_evict_the_favourites_of_the_layers_ahead():
+    placement = Placement([(8, 0), (8, 0)], [3])
+    placement.upload_share = 1
+    for _ in range(100):
+        placement.route(1, np.array([[7]]))
+    for rare in 1, 2, 3:  # each has more routes than the favourite ever had
+        placement.route(0, np.array([[0]] * 3896 + [[rare]] * 200))
+    assert 0 <= placement.route(1, np.array([[7]]))[0][7] < UPLOAD
+
+
+@pytest.mark.parametrize(("rows", "prefetch", "uploads"), [(127, 0, 0), (128, 0, 1), (1024, 0, 8), (1024, 2, 10)])
+def test_a_long_step_uploads_more_of_the_next_layer_early(rows, prefetch, uploads):
+    placement, ids = Placement([(16, 0), (16, 0)], [32]), np.arange(4 * rows).reshape(4, rows).T % 16
+    placement.prefetch = prefetch
+    assert (placement.route(0, ids, ids)[1] >= UPLOAD).sum() == uploads
 
 
 @pytest.mark.parametrize("misses", [1, 2, 7])

@@ -65,9 +65,9 @@ class Doorbell:
 
     def collect(self, parts: Tensor) -> Tensor:
         rows, count, width = parts.shape
-        m = self.mailbox
+        m, programs = self.mailbox, min(rows, max(16, rows // 32))  # each of them polls, across PCIe
         self.launch(
-            handoff.collect, (min(rows, 16),), parts, m.out, m.done, m.late, self.line, rows, self.patience, count,
+            handoff.collect, (programs,), parts, m.out, m.done, m.late, self.line, rows, self.patience, count,
             width,
         )  # fmt: skip
         return parts

@@ -15,6 +15,7 @@ using std::to_string;
 constexpr double FORGOTTEN = 1e-200;  // lower scores become 0, since denormal numbers are slow
 constexpr double PATIENCE = 4;        // owing this many uploads forces an unbalanced split
 constexpr int MANY_MISSES = 6;        // with fewer, one side is late however they are split
+constexpr int ROUTES_PER_UPLOAD = 512;  // that the GPU works through, dense parts included, while one expert uploads
 constexpr double NUDGE = 0.01, LEAST_SHARE = 0.1;
 
 [[noreturn]] void refuse(const std::string& cause) { throw std::invalid_argument(cause); }
@@ -121,8 +122,10 @@ void Placement::count_routes(Layer& layer, Choices ids) {
     if (tokens && profile_routes) weigh_profile(ids.used);
     double decay = std::exp2(-tokens / half_life);
     for (double& score : layer.scores) score = (score < FORGOTTEN ? 0 : score) * decay;
+    // Like a profile, a prompt is worth one half-life at most, or its early layers would evict all the later ones.
+    double worth = std::min(1., half_life / std::max(tokens, 1));
     for (int id : distinct) {
-        layer.scores[id] += rows[id], layer.counts[id] += rows[id], totals.routes += rows[id];
+        layer.scores[id] += worth * rows[id], layer.counts[id] += rows[id], totals.routes += rows[id];
         layer.held[id] = true;
     }
     layer.stale = true;
@@ -180,7 +183,8 @@ void Placement::upload_early(int index, Choices guesses, int32_t* early) {
         if (id >= 0) layer.held[id] = true;
     layer.stale = true;
     guessed.clear(), guessed_layer = index;
-    for (int i = 0, most = prefetch; i < guesses.rows * guesses.used && int(guessed.size()) < most; i++) {
+    const int most = prefetch + guesses.rows * guesses.used / ROUTES_PER_UPLOAD;
+    for (int i = 0; i < guesses.rows * guesses.used && int(guessed.size()) < most; i++) {
         int id = guesses.ids[i % guesses.rows * guesses.used + i / guesses.rows];  // every row's best comes first
         if (id < 0 || layer.slots[id] >= 0) continue;
         if (!admit(layer, id)) break;
