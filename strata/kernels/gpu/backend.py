@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import groupby
 
 import torch
@@ -12,6 +13,7 @@ from strata.kernels.gpu.activations import pointers
 from strata.kernels.gpu.blocks import BlockKernels, keys
 from strata.kernels.gpu.formats import upload
 from strata.kernels.gpu.latent import LatentKernels
+from strata.kernels.gpu.launcher import ORDINARY, SideStream
 from strata.kernels.gpu.ngrams import NgramKernels
 from strata.kernels.gpu.products import ProductKernels, describe
 from strata.kernels.gpu.quick import cdiv, next_power_of_2
@@ -60,6 +62,20 @@ class GpuKernels(ProductKernels, StreamKernels, NgramKernels, BlockKernels, Late
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         return self.launch.record(step)
+
+    @cached_property
+    def side(self) -> SideStream:
+        return SideStream(self.launch, self.device, ORDINARY)
+
+    def beside(self, work: Callable[[], T]) -> Callable[[], T]:
+        with self.side.fork():
+            result = work()
+
+        def finish() -> T:
+            self.side.join()
+            return result
+
+        return finish
 
     def feed(self, batch: Batch, sequences: Sequences) -> None:
         self.launch(
