@@ -3,8 +3,8 @@
 import logging
 import statistics
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import count
 from pathlib import Path
 
 import torch
@@ -26,7 +26,7 @@ PCIE_FRACTIONS, PREFETCHES = (0.1, 0.25, 0.35, 0.45, 0.55, 0.75, 1.0), (0, 2, 4)
 HYBRID_ROWS = (64, 128, 256, 512, 1024, 2048, 4096)
 TRIAL_ROWS = 24
 WORTH_IT, HOPELESS = 0.99, 1.05  # beside the best so far: a candidate that wins, and one that ends the search
-CLEARLY = 0.95  # a tie goes to streaming, which a busy CPU cannot slow
+CLEARLY = 0.9  # a near tie goes to streaming, which a busy CPU cannot slow
 SAVE_SECONDS = 60
 SPARE_CORES = 2  # for the server and the runner's Python: a worker that loses its core holds up the step
 
@@ -124,20 +124,18 @@ class Offload:
     def most_split_rows(self, time_step: Callable[[int, int], float], max_rows: int) -> int:
         """The largest step that is faster with the CPU's help than streamed."""
 
-        def seconds(rows: int, split: bool) -> float:
-            self.hybrid.cpu_rows = rows if split else HYBRID_ROWS[0]
-            return time_step(rows, next(seeds))
+        def seconds(rows: int, cpu_rows: int) -> float:
+            """The first try loads kernels, and teaches a split step its share of uploads."""
+            self.hybrid.cpu_rows = cpu_rows
+            return min(time_step(rows, 2 * rows + attempt) for attempt in range(2))
 
-        seeds, most, streamed = count(), HYBRID_ROWS[0], 0.0
-        for rows in (each for each in HYBRID_ROWS[1:] if each <= max_rows):
-            # Streaming is costly to time, and only gets slower. The first split step teaches its size's share.
-            if (split := seconds(rows, True)) > streamed * CLEARLY:
-                split, streamed = seconds(rows, True), seconds(rows, False)
-            log.debug("%d rows: %.0f ms, streamed %.0f or more", rows, 1000 * split, 1000 * streamed)
-            if split > streamed * CLEARLY:
-                break
-            most = rows
-        return most
+        def streaming_wins(rows: int) -> bool:
+            split, streamed = seconds(rows, rows), seconds(rows, HYBRID_ROWS[0])
+            log.debug("%d rows: %.0f ms split, %.0f streamed", rows, 1000 * split, 1000 * streamed)
+            return split > streamed * CLEARLY
+
+        sizes = [each for each in HYBRID_ROWS if each <= max_rows]
+        return sizes[bisect_left(sizes, True, 1, key=streaming_wins) - 1]
 
     def hit_rate(self) -> float | None:
         totals = self.placement.statistics()

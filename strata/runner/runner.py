@@ -232,7 +232,8 @@ class Runner:
 
     def close(self, shape: Shape, outputs: Outputs, draft: Callable[[], None] | None) -> Outputs:
         """Drafting is many short kernels and reads no recurrent state, so the commit fits beside it."""
-        committed = self.kernels.beside(partial(self.commit, shape)) if shape.windows else lambda: None
+        start = self.kernels.beside if draft else at_once
+        committed = start(partial(self.commit, shape)) if shape.windows else lambda: None
         if draft:
             draft()
         committed()

@@ -79,21 +79,22 @@ def test_a_long_step_is_split_and_prefetches_unasked(tiny):
     assert totals.computed > 0 and totals.early_uploads > 0 and not totals.streamed
 
 
-@pytest.mark.parametrize(
-    ("row_cost", "max_rows", "most", "streamed_steps"),
-    [(9, 4096, 64, 1), (1, 4096, 512, 4), (0.1, 4096, 4096, 2), (0.1, 700, 512, 1)],
-)
-def test_steps_are_split_up_to_the_size_where_streaming_wins(tiny, row_cost, max_rows, most, streamed_steps):
-    offload, seen = start(tiny(SMALL)[1], "gpu", threads=2, expert_share=0.6).offload, []
+def test_steps_are_split_up_to_the_size_where_streaming_wins(tiny):
+    offload = start(tiny(SMALL)[1], "gpu", threads=2, expert_share=0.6).offload
 
-    def time_step(rows, seed):
-        """A split step is twice as slow until its share is learnt."""
-        split = rows <= offload.hybrid.cpu_rows
-        seen.append((rows, split))
-        return rows * row_cost * (1 + (seen.count(seen[-1]) == 1)) if split else 500 + rows / 4
+    def most(row_cost, max_rows):
+        tried = set()
 
-    assert offload.most_split_rows(time_step, max_rows) == most
-    assert sum(not split for _, split in seen) == streamed_steps
+        def time_step(rows, seed):
+            """The first step of each kind is much slower."""
+            split, before = rows <= offload.hybrid.cpu_rows, len(tried)
+            tried.add((rows, split))
+            return (rows * row_cost if split else 500 + rows / 4) + 5000 * (len(tried) - before)
+
+        return offload.most_split_rows(time_step, max_rows)
+
+    assert [most(row_cost, 4096) for row_cost in (9, 3, 1, 0.35, 0.1)] == [64, 128, 512, 2048, 4096]
+    assert most(0.1, 700) == 512
 
 
 @needs_gpu

@@ -35,6 +35,8 @@ from strata.kernels.interface import (
 )
 from strata.weights.stored import StoredTensor
 
+BACKGROUND_LAYERS = 1  # committed at once beside other kernels: more would saturate memory, and stall those
+
 
 class GpuKernels(ProductKernels, StreamKernels, NgramKernels, BlockKernels, LatentKernels):
     def place(self, *stored: StoredTensor) -> tuple[Weight, ...]:
@@ -224,10 +226,11 @@ class GpuKernels(ProductKernels, StreamKernels, NgramKernels, BlockKernels, Late
             for a, b in zip(layers[0][2:], last[2:], strict=True)
         ]
         tile = self.tiles.replay(layer.value_size)
+        together = BACKGROUND_LAYERS if self.side.busy else len(layers)
         self.launch(
-            recurrence.replay, (layer.heads * cdiv(layer.value_size, tile["VALUES"]), len(layers), len(batch.spans)),
+            recurrence.replay, (layer.heads * cdiv(layer.value_size, tile["VALUES"]), together, len(batch.spans)),
             history, memory, journal, batch.spans, batch.slots, batch.ranks, sequences.kept, recurrence.layout(layer),
-            (memory.stride(0), gaps[0], journal.stride(0), gaps[1]), **tile,
+            len(layers), (memory.stride(0), gaps[0], journal.stride(0), gaps[1]), **tile,
         )  # fmt: skip
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:
