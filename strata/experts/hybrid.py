@@ -1,6 +1,7 @@
 """Experts split between GPU slots and CPU workers. The dispatcher decides which, so Python only queues the work."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from functools import partial
 from itertools import islice
@@ -18,7 +19,6 @@ from strata.experts.slots import find_pools, stream_parts
 from strata.kernels.cpu import CpuKernels
 from strata.kernels.gpu import GpuKernels
 from strata.kernels.gpu.doorbell import Answer, Doorbell
-from strata.kernels.gpu.launcher import URGENT, SideStream
 from strata.kernels.interface import Activations, Batch
 from strata.kernels.mailbox import UPLOAD, Mailbox
 from strata.weights.stored import StoredTensor
@@ -75,7 +75,9 @@ class Hybrid:
         self.dispatcher = Dispatcher(cpu, self.host, [layer.used for layer in layers], self.placement, mailbox)
         # Two, since one is read while the next is written.
         self.answers = [Answer(max(layer.count for layer in layers), device) for _ in range(2)]
-        self.side, self.guess_rows = SideStream(gpu.launch, device, URGENT), range(1, GUESS_ROWS + 1)
+        self.queues = torch.get_device_module(device)
+        self.side = self.queues.Stream(priority=-1)
+        self.side_busy, self.guess_rows = False, range(1, GUESS_ROWS + 1)
         for index, layer in enumerate(layers):
             layer.home = partial(self.start, index)
 
@@ -93,7 +95,7 @@ class Hybrid:
                     own = source.data[expert].numpy(), None if scale is None else scale[expert].numpy()
                     stored = StoredTensor(source.type, shape, *own)
                     target.data[slot] = self.gpu.place(stored)[0].data
-        self.side.queues.synchronize()
+        self.queues.synchronize()
 
     def begin_step(self) -> None:
         self.dispatcher.wake()
@@ -115,11 +117,11 @@ class Hybrid:
         guesses = following.guess(hint, batch) if following else None
         counts = layer.count, following.count if following else 0
         self.doorbell.route(answer, index, counts, x.values, ids, weights, guesses)
-        self.side.join()
+        self.join_side()
         if not self.frozen:
             self.doorbell.copy_in(self.slots[index], self.host[index], answer.uploads)
         if following:
-            with self.side.fork():
+            with self.on_side():
                 self.doorbell.copy_in(
                     self.slots[index + 1], self.host[index + 1], answer.early_uploads, background=True
                 )
@@ -139,7 +141,7 @@ class Hybrid:
             if layer == index:
                 if number == 0 or (self.parts[number - 1][0] != index and not self.leads_on(index - 1)):
                     self.fetch(number, index)
-                self.side.join()
+                self.join_side()
                 if number + 1 < len(self.parts) and (self.parts[number + 1][0] == index or self.leads_on(index)):
                     self.fetch(number + 1, index)
                 yield self.answers[number % 2].slots
@@ -147,6 +149,17 @@ class Hybrid:
     def fetch(self, number: int, routed: int) -> None:
         """Of the layer that has been `routed`, only the experts that some row chose."""
         (index, part), answer = self.parts[number], self.answers[number % 2]
-        with self.side.fork():
+        with self.on_side():
             self.doorbell.stream(answer, index, self.layers[index].count, part, index == routed)
             self.doorbell.copy_in(self.slots[index], self.host[index], answer.uploads, background=True)
+
+    def on_side(self) -> AbstractContextManager:
+        """What is queued inside follows all that is queued so far, and runs beside what comes next."""
+        self.side.wait_stream(self.queues.current_stream())
+        self.side_busy = self.gpu.launch.after_join = True
+        return self.queues.stream(self.side)
+
+    def join_side(self) -> None:
+        if self.side_busy:
+            self.queues.current_stream().wait_stream(self.side)
+            self.side_busy, self.gpu.launch.after_join = False, True

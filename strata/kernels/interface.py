@@ -267,11 +267,6 @@ class Sequences:
     masks: Tensor  # (slots, WINDOW, vocab / 32): a bit for each token that may follow each row of a window
 
 
-def at_once(work: Callable[[], T]) -> Callable[[], T]:
-    result = work()
-    return lambda: result
-
-
 class Kernels(ABC):
     device: torch.device
     reads_file_layout = True  # so a Weight may also be made from the file's bytes, without `place`
@@ -291,10 +286,6 @@ class Kernels(ABC):
 
     def compile(self, steps: Callable[[], object]) -> None:  # noqa: B027
         """Readies the kernels that `steps` would run, without running them. Most back ends have nothing to do."""
-
-    def beside(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Starts `work`. The operations that follow may overlap with it, until its result is asked for."""
-        return at_once(work)
 
     @abstractmethod
     def record(self, step: Callable[[], T]) -> Callable[[], T]:

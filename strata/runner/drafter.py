@@ -46,25 +46,19 @@ class Drafter:
             logits = self.mtp(batch, self.sequences, self.shortlist.head, first=index == 0)
             self.kernels.propose(logits, self.shortlist.ids, batch, self.sequences)
 
-    def run(self, rows: int, depth: int) -> None:
-        if not (self.on_gpu or self.kernels.reads_file_layout):
-            return self.forward(rows, depth)
-        if (rows, depth) not in self.recordings:
-            self.recordings[rows, depth] = self.kernels.record(partial(self.forward, rows, depth))
-        self.recordings[rows, depth]()
-
-    def write(self, spans: list[Span], rows: int, depth: int) -> Callable[[], None]:
+    def run(self, spans: list[Span], rows: int, depth: int) -> None:
         """A pass has one row for each span that wants so many drafts, ranked as the token that it reads."""
         passes = [
             [Span(span.slot, 0, 1, [], True, []) for span in spans if span.ahead > index] for index in range(depth)
         ]
         values = np.concatenate([self.inputs.lay_out(each, self.shape(rows), k + 1) for k, each in enumerate(passes)])
         send(self.buffer[: len(values)], values)
-        return partial(self.run, rows, depth)
+        if not (self.on_gpu or self.kernels.reads_file_layout):
+            return self.forward(rows, depth)
+        if (rows, depth) not in self.recordings:
+            self.recordings[rows, depth] = self.kernels.record(partial(self.forward, rows, depth))
+        self.recordings[rows, depth]()
 
-    def prepare(self, spans: list[Span]) -> Callable[[], None] | None:
-        """Before the step, so that the GPU waits for no copy after it. Returns what drafts, if any span wants that."""
-        if not (spans := [span for span in spans if span.ahead]):
-            return None
-        rows = power_of_two(len(spans)) if self.on_gpu else len(spans)
-        return self.write(spans, rows, max(span.ahead for span in spans))
+    def draft(self, spans: list[Span]) -> None:
+        if spans := [span for span in spans if span.ahead]:
+            self.run(spans, power_of_two(len(spans)) if self.on_gpu else len(spans), max(span.ahead for span in spans))

@@ -17,7 +17,7 @@ from torch import Tensor
 from strata.experts.arena import Arena
 from strata.experts.slots import find_pools, total_bytes
 from strata.kernels.cpu.memory import drop_pages
-from strata.kernels.interface import PAGE_TOKENS, Kernels, at_once
+from strata.kernels.interface import PAGE_TOKENS, Kernels
 from strata.messages import MAX_DRAFTS, Admission, Outcome, Ready, RunnerOptions, Sampling, Span, Step
 from strata.models import load_model, load_mtp
 from strata.runner import sequences
@@ -163,8 +163,6 @@ class Runner:
         def all_shapes() -> None:
             for shape, _ in choices:
                 self.forward(shape)
-                if shape.windows:
-                    self.commit(shape)
             if drafter:
                 for rows in drafter.sizes:
                     drafter.forward(rows, min(2, ready.drafts))
@@ -176,7 +174,7 @@ class Runner:
             self.rehearse(shape, recorded)
         if drafter:
             for rows, depth in product(drafter.sizes, range(1, ready.drafts + 1)):
-                self.rehearse(*self.shapes.choose(Shape.padded(1, 1)), drafter.write([], rows, depth))
+                self.rehearse(*self.shapes.choose(Shape.padded(1, 1)), partial(drafter.run, [], rows, depth))
         if self.pictures:
             self.pictures.warm_up()
         least = min((shape for shape, recorded in choices if not recorded), default=choices[0][0])
@@ -185,13 +183,14 @@ class Runner:
         if self.offload:
             self.offload.hybrid.fill(self.offload.counts)
 
-    def rehearse(self, shape: Shape, recorded: bool, draft: Callable[[], None] | None = None) -> float:
+    def rehearse(self, shape: Shape, recorded: bool, then: Callable[[], None] = lambda: None) -> float:
         """Returns the seconds that its launch took."""
         began = time.perf_counter()
         logits, drawn = self.run([], shape, recorded)
         seconds = time.perf_counter() - began
         outputs, _ = Outputs(logits, drawn, [], []), log_probabilities(logits, drawn)
-        self.close(shape, outputs, draft).outcomes()
+        then()
+        self.close([], outputs).outcomes()
         return seconds
 
     def time_step(self, rows: int, seed: int) -> float:
@@ -206,12 +205,11 @@ class Runner:
         batch, kernels = dataclasses.replace(self.inputs.batch(shape), pictures=pictures), self.kernels
         kernels.feed(batch, self.sequences)
         logits, hidden = self.model(batch)
-        if mtp := self.mtp:  # a second stream keeps buffers of its own, which only small steps can afford
-            start = kernels.beside if shape.rows <= self.shapes.recorded_rows else at_once
-            followed = start(lambda: mtp.follow(hidden(), batch))
         drawn = kernels.sample(logits, dataclasses.replace(batch, outputs=self.inputs.draws(shape)), self.sequences)
-        if mtp:
-            mtp.keep(followed(), batch, self.sequences)
+        if batch.windows:
+            self.model.commit(batch, self.sequences)
+        if self.mtp:
+            self.mtp.follow(hidden(), batch, self.sequences)
         elif self.looks_up:
             kernels.look_up(batch, self.sequences)
         return logits, drawn
@@ -227,16 +225,9 @@ class Runner:
             self.offload.hybrid.begin_step()
         return self.recordings[shape]() if recorded else self.forward(shape, pictures)
 
-    def commit(self, shape: Shape) -> None:
-        self.model.commit(self.inputs.batch(shape), self.sequences)
-
-    def close(self, shape: Shape, outputs: Outputs, draft: Callable[[], None] | None) -> Outputs:
-        """Drafting is many short kernels and reads no recurrent state, so the commit fits beside it."""
-        start = self.kernels.beside if draft else at_once
-        committed = start(partial(self.commit, shape)) if shape.windows else lambda: None
-        if draft:
-            draft()
-        committed()
+    def close(self, spans: list[Span], outputs: Outputs) -> Outputs:
+        if self.drafter:
+            self.drafter.draft(spans)
         return outputs.close(self.sequences.proposals, self.looks_up, self.on_arrival)
 
     def on_arrival(self, outcomes: list[Outcome]) -> None:
@@ -267,10 +258,8 @@ class Runner:
         for span in step.spans:
             if span.masks:
                 sequences.mask(self.sequences, span)
-        shape, recorded = self.shapes.choose(Shape.exact(step.spans))
-        draft = self.drafter.prepare(step.spans) if self.drafter else None
-        logits, drawn = self.run(step.spans, shape, recorded)
-        return self.close(shape, Outputs(logits, drawn, step.spans, self.logprobs), draft)
+        logits, drawn = self.run(step.spans, *self.shapes.choose(Shape.exact(step.spans)))
+        return self.close(step.spans, Outputs(logits, drawn, step.spans, self.logprobs))
 
     @property
     def expert_hit_rate(self) -> float | None:

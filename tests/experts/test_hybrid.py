@@ -70,11 +70,12 @@ def test_quantised_experts_agree_wherever_they_are(tiny, path):
 
 
 @needs_gpu
-def test_a_long_step_is_split_and_prefetches_unasked(tiny):
-    (model, file), tokens = tiny(SMALL), text(602)
+@pytest.mark.parametrize(("variant", "limit"), [(SMALL, 5e-5), ("deepseek4-odd", 3e-3)])
+def test_a_long_step_is_split_and_prefetches_unasked(tiny, variant, limit):
+    (model, file), tokens = tiny(variant), text(602)
     runner = start(file, "gpu", threads=2, expert_share=0.7, pcie_frac=0.3, prefetch=0, hybrid_rows=1024)
     logits, positions = read(runner, tokens, [600, 1, 1])
-    assert divergences(transformers_logits(model, tokens)[positions], logits).median() < 5e-5
+    assert divergences(transformers_logits(model, tokens)[positions], logits).median() < limit
     totals = runner.offload.placement.statistics()
     assert totals.computed > 0 and totals.early_uploads > 0 and not totals.streamed
 

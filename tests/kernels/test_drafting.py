@@ -1,7 +1,6 @@
 """The operations of speculation, against their plain twins."""
 
 import dataclasses
-from functools import partial
 
 import pytest
 import torch
@@ -126,9 +125,8 @@ def test_a_first_draft_keeps_its_own_row_after_a_long_window(kernels):  # noqa: 
     assert torch.equal(target, hidden)
 
 
-@pytest.mark.parametrize("beside", [False, True])
 @pytest.mark.parametrize("sizes", [(True, 2, 1, 40, 40), (False, 4, 2, 10, 24)], ids=str)
-def test_committed_windows_leave_the_bits_that_single_steps_do(kernels, sizes, beside):  # noqa: F811
+def test_committed_windows_leave_the_bits_that_single_steps_do(kernels, sizes):  # noqa: F811
     layer, sequences = moved(random_layer(*sizes), kernels), make_sequences(SETTINGS[:2], 8)
     history, memory, device = 3 * layer.channels, layer.width * layer.key_size, kernels.device
     stepped = torch.randn(2, 2, 2048 + memory + -memory % 64).to(device)  # slots, layers
@@ -145,8 +143,7 @@ def test_committed_windows_leave_the_bits_that_single_steps_do(kernels, sizes, b
     layers = [Tentative(layer, *parts(verified, index), journals[:, index]) for index in range(2)]
     windows = [kernels.recur(x[i], *each[:3], batch, each.journal).values.clone() for i, each in enumerate(layers)]
     assert torch.equal(verified, stepped)
-    commit = partial(kernels.commit, layers, batch, moved(sequences, kernels))
-    (kernels.beside(commit) if beside else commit)()
+    kernels.commit(layers, batch, moved(sequences, kernels))
     for index in range(2):
         for row, slot in [(0, 1), (1, 1), (2, 1), (3, 1), (5, 0)]:
             one = moved(make_batch([(slot, 0, 1)], short_spans=1), kernels)

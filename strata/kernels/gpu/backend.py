@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import groupby
 
 import torch
@@ -13,7 +12,6 @@ from strata.kernels.gpu.activations import pointers
 from strata.kernels.gpu.blocks import BlockKernels, keys
 from strata.kernels.gpu.formats import upload
 from strata.kernels.gpu.latent import LatentKernels
-from strata.kernels.gpu.launcher import ORDINARY, SideStream
 from strata.kernels.gpu.ngrams import NgramKernels
 from strata.kernels.gpu.products import ProductKernels, describe
 from strata.kernels.gpu.quick import cdiv, next_power_of_2
@@ -34,8 +32,6 @@ from strata.kernels.interface import (
     Weight,
 )
 from strata.weights.stored import StoredTensor
-
-BACKGROUND_LAYERS = 1  # committed at once beside other kernels: more would saturate memory, and stall those
 
 
 class GpuKernels(ProductKernels, StreamKernels, NgramKernels, BlockKernels, LatentKernels):
@@ -64,20 +60,6 @@ class GpuKernels(ProductKernels, StreamKernels, NgramKernels, BlockKernels, Late
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         return self.launch.record(step)
-
-    @cached_property
-    def side(self) -> SideStream:
-        return SideStream(self.launch, self.device, ORDINARY)
-
-    def beside(self, work: Callable[[], T]) -> Callable[[], T]:
-        with self.side.fork():
-            result = work()
-
-        def finish() -> T:
-            self.side.join()
-            return result
-
-        return finish
 
     def feed(self, batch: Batch, sequences: Sequences) -> None:
         self.launch(
@@ -226,11 +208,10 @@ class GpuKernels(ProductKernels, StreamKernels, NgramKernels, BlockKernels, Late
             for a, b in zip(layers[0][2:], last[2:], strict=True)
         ]
         tile = self.tiles.replay(layer.value_size)
-        together = BACKGROUND_LAYERS if self.side.busy else len(layers)
         self.launch(
-            recurrence.replay, (layer.heads * cdiv(layer.value_size, tile["VALUES"]), together, len(batch.spans)),
+            recurrence.replay, (layer.heads * cdiv(layer.value_size, tile["VALUES"]), len(layers), len(batch.spans)),
             history, memory, journal, batch.spans, batch.slots, batch.ranks, sequences.kept, recurrence.layout(layer),
-            len(layers), (memory.stride(0), gaps[0], journal.stride(0), gaps[1]), **tile,
+            (memory.stride(0), gaps[0], journal.stride(0), gaps[1]), **tile,
         )  # fmt: skip
 
     def route(self, logits: Tensor, routing: Routing, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -13,9 +13,6 @@ import triton
 from triton.language.target_info import cuda_capability_geq
 
 from strata.kernels.interface import T
-
-# Of streams, for who gets a free multiprocessor. A graph's kernels keep the priority that they were recorded with.
-URGENT, RECORDED, ORDINARY = -2, -1, 0
 
 
 class Compilers(ThreadPoolExecutor):
@@ -59,15 +56,14 @@ class Launcher:
             steps()
 
     @cached_property
-    def recorder(self) -> tuple[Any, torch.cuda.Stream]:
-        """The memory that all graphs share, and the stream that records them."""
-        return torch.cuda.graph_pool_handle(), torch.cuda.Stream(priority=RECORDED)
+    def graph_memory(self) -> Any:
+        return torch.cuda.graph_pool_handle()
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
         gc.disable()  # freeing another graph or pinned memory would spoil the capture
         try:
-            with torch.cuda.graph(graph, *self.recorder):
+            with torch.cuda.graph(graph, self.graph_memory):
                 result = step()
         finally:
             gc.enable()
@@ -78,20 +74,3 @@ class Launcher:
             return result
 
         return replay
-
-
-class SideStream:
-    def __init__(self, launch: Launcher, device: torch.device, priority: int) -> None:
-        self.launch, self.queues, self.busy = launch, torch.get_device_module(device), False
-        self.stream = self.queues.Stream(priority=priority)
-
-    def fork(self) -> AbstractContextManager:
-        """What is queued inside follows all that is queued so far, and runs beside what comes next."""
-        self.stream.wait_stream(self.queues.current_stream())
-        self.busy = self.launch.after_join = True
-        return self.queues.stream(self.stream)
-
-    def join(self) -> None:
-        if self.busy:
-            self.queues.current_stream().wait_stream(self.stream)
-            self.busy, self.launch.after_join = False, True

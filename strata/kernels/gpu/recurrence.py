@@ -208,31 +208,30 @@ def step_rows(
 @triton.jit
 def replay(
     histories: tl.tensor, memories: tl.tensor, journals: tl.tensor, spans: tl.tensor, slots: tl.tensor,
-    ranks: tl.tensor, kept: tl.tensor, L: tl.tuple, LAYERS: tl.constexpr, STRIDES: tl.constexpr, VALUES: tl.constexpr,
+    ranks: tl.tensor, kept: tl.tensor, L: tl.tuple, STRIDES: tl.constexpr, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Commits a window in all layers. STRIDES is by slot and by layer, for the state and then the journal."""
+    """Commits a window in all layers at once. STRIDES is by slot and by layer, for the state and then the journal."""
     TILES: tl.constexpr = triton.cdiv(L.value_size, VALUES)
-    SHARE: tl.constexpr = triton.next_power_of_2(triton.cdiv(L.channels, L.heads * TILES))
-    head, channel = tl.program_id(0) // TILES, tl.program_id(0) * SHARE + tl.arange(0, SHARE)[None, :]
+    head, layer = tl.program_id(0) // TILES, tl.program_id(1).to(tl.int64)
     value = (tl.program_id(0) % TILES * VALUES + tl.arange(0, VALUES))[:, None]
     column, valued = head * L.value_size + value, value < L.value_size
     first, count, slot = open_span(spans, slots, tl.program_id(2))
+    tentative = (count > 0) & (tl.load(ranks + first) > 0)
+    state, journal = slot * STRIDES[0] + layer * STRIDES[1], journals + slot * STRIDES[2] + layer * STRIDES[3]
+    at = memories + state + column * L.key_size
+    memory = load_strips(at, valued & tentative, L)
     await_inputs()
-    if (count > 0) & (tl.load(ranks + first) > 0):
+    if tentative:
         count = tl.load(kept + slot)
-        for index in range(tl.program_id(1), LAYERS, tl.num_programs(1)):
-            layer = tl.cast(index, tl.int64)
-            state, journal = slot * STRIDES[0] + layer * STRIDES[1], journals + slot * STRIDES[2] + layer * STRIDES[3]
-            at = memories + state + column * L.key_size
-            memory = load_strips(at, valued, L)
-            for offset in range(count):
-                entry = journal + offset * L.journal_row + L.channels
-                k = load_strips(entry + L.width + group_start(head, L) + tl.zeros_like(value), valued, L)
-                decay = tl.load(entry + L.width + L.groups * L.key_size + head)
-                memory = write(memory, decay, tl.load(entry + column, valued, 0.0), k)
-            store_strips(at, memory, valued, L)
-            history = histories + state + channel
-            advance_history(journal + channel, history, count, channel < L.channels, L.journal_row, L)
+        for offset in range(count):
+            entry = journal + offset * L.journal_row + L.channels
+            k = load_strips(entry + L.width + group_start(head, L) + tl.zeros_like(value), valued, L)
+            decay = tl.load(entry + L.width + L.groups * L.key_size + head)
+            memory = write(memory, decay, tl.load(entry + column, valued, 0.0), k)
+        store_strips(at, memory, valued, L)
+        SHARE: tl.constexpr = triton.next_power_of_2(triton.cdiv(L.channels, L.heads * TILES))
+        channel = tl.program_id(0) * SHARE + tl.arange(0, SHARE)[None, :]
+        advance_history(journal + channel, histories + state + channel, count, channel < L.channels, L.journal_row, L)
 
 
 @triton.jit

@@ -40,14 +40,10 @@ class Mtp:
         joined = kernels.linear(kernels.pair(x, hidden, before.tensor, self.input_norms, self.eps, batch), self.join)
         return Flow(joined if streams == 1 else joined.unflatten(0, (-1, streams)))
 
-    def follow(self, hidden: Activations, batch: Batch) -> Activations:
+    def follow(self, hidden: Activations, batch: Batch, sequences: Sequences) -> None:
         """Catches up with the trunk. There is one block, so its keys and values need neither attention nor experts."""
         connection, attention = self.layers[0]
         attention.store(connection(self.enter(hidden, self.trunk_row, batch), batch), batch)
-        return hidden
-
-    def keep(self, hidden: Activations, batch: Batch, sequences: Sequences) -> None:
-        """After `follow` and sampling: notes the trunk's last row that counts."""
         self.kernels.keep(hidden, self.trunk_row.tensor, batch, sequences)
 
     def __call__(self, batch: Batch, sequences: Sequences, head: Weight, first: bool) -> Tensor:
