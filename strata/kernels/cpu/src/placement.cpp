@@ -15,8 +15,8 @@ using std::to_string;
 constexpr double FORGOTTEN = 1e-200;  // lower scores become 0, since denormal numbers are slow
 constexpr double PATIENCE = 4;        // owing this many uploads forces an unbalanced split
 constexpr int MANY_MISSES = 6;        // with fewer, one side is late however they are split
-constexpr int ROUTES_PER_UPLOAD = 512;  // that the GPU works through, dense parts included, while one expert uploads
 constexpr double NUDGE = 0.01, LEAST_SHARE = 0.1;
+constexpr int ROUTES_PER_UPLOAD = 512;  // that the GPU works through, dense parts included, while one expert uploads
 
 [[noreturn]] void refuse(const std::string& cause) { throw std::invalid_argument(cause); }
 
