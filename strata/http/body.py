@@ -17,6 +17,7 @@ MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000  # each costs far more than its bytes, in memory and in time with the GIL
 MAX_KEYS = 500_000
+MARKS_AT_ONCE = 2**18  # so that the search ends soon after a limit is passed
 INLINE_BYTES = 4096  # a larger body takes long enough to tokenise that other streams would notice
 
 ONE_KIND_OF_BRACKET, NOT_MARKS = bytes.maketrans(b"{}", b"[]"), bytes(set(range(256)) - set(b'"[]{},:'))
@@ -43,15 +44,23 @@ def _check_shape(text: str) -> None:
         return
     unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(ONE_KIND_OF_BRACKET, NOT_MARKS), np.uint8)
-    quotes = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
-    commas, keys, openings = (np.count_nonzero(marks == mark) for mark in b",:[")
-    if commas + openings > MAX_VALUES or keys > MAX_KEYS:
-        raise ValueError(f"more than {MAX_VALUES} commas and opening brackets, or {MAX_KEYS} keys")
-    marks = marks[: commas + keys + 2 * openings]  # any more would close what is not open, where the parser stops
-    steps = (marks == ord("[")).view(np.int8) - (marks == ord("]")).view(np.int8)
-    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
-        raise ValueError(f"nested deeper than {MAX_DEPTH} levels")
+    quoted, values, keys, depth = False, 0, 0, 0
+    for start in range(0, len(marks), MARKS_AT_ONCE):
+        piece = marks[start : start + MARKS_AT_ONCE]
+        quotes = piece == ord('"')
+        inside = np.logical_xor.accumulate(quotes) ^ quoted
+        piece, quoted = piece[~(inside | quotes)], inside[-1]
+        commas, colons, openings, closings = (piece == mark for mark in b",:[]")
+        values += int(np.count_nonzero(commas | openings))
+        keys += int(np.count_nonzero(colons))
+        if values > MAX_VALUES or keys > MAX_KEYS:
+            raise ValueError(f"more than {MAX_VALUES} commas and opening brackets, or {MAX_KEYS} keys")
+        steps = openings.view(np.int8) - closings.view(np.int8)
+        if depth + steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+            raise ValueError(f"nested deeper than {MAX_DEPTH} levels")
+        depth += int(steps.sum())
+        if depth < 0:
+            return  # the parser stops where more is closed than was open
 
 
 def parse(data: bytes | bytearray, kind: type[Body]) -> Body:

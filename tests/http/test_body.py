@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -29,10 +30,11 @@ def nested(depth):
         (b'{"seed": ' + b"9" * 5000 + b"}", "digits"),
         (nested(MAX_DEPTH + 1), "nested"),
         (nested(100_000), "nested"),
+        (b"]" * 2**19 + b"[" * 2**20, "Expecting value"),
         (b"[" + b"[]," * (MAX_VALUES // 2) + b"1]", "commas"),
         (b"{" + b'"":1,' * MAX_KEYS + b'"":1}', "keys"),
     ],
-    ids=["empty", "cut", "list", "number", "deep", "very deep", "wide", "keys"],
+    ids=["empty", "cut", "list", "number", "deep", "very deep", "closed first", "wide", "keys"],
 )
 async def test_an_unusable_body_is_a_400(api, data, cause):
     status, body = await send(api, data)
@@ -45,14 +47,15 @@ async def test_nesting_up_to_the_limit_and_a_file_with_a_bom_are_read(api):
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
-@given(st.lists(st.text('[]{},"\\é', max_size=9), min_size=2, max_size=2))
-def test_brackets_in_strings_are_not_nesting(texts):
+@given(st.lists(st.text('[]{},"\\é', max_size=9), min_size=2, max_size=2), st.sampled_from([7, 2**18]))
+def test_brackets_in_strings_are_not_nesting(texts, marks_at_once):
     value = texts[0]
     for level in range(MAX_DEPTH):
         value = [texts[0], value] if level % 2 else {texts[1]: value}
-    assert loads(json.dumps(value, ensure_ascii=False)) == value
-    with pytest.raises(ValueError, match="nested"):
-        loads(json.dumps([value]))
+    with patch("strata.http.body.MARKS_AT_ONCE", marks_at_once):
+        assert loads(json.dumps(value, ensure_ascii=False)) == value
+        with pytest.raises(ValueError, match="nested"):
+            loads(json.dumps([value]))
 
 
 @pytest.mark.parametrize("chunked", [None, True])
