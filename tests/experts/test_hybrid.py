@@ -70,11 +70,11 @@ def test_quantised_experts_agree_wherever_they_are(tiny, path):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("variant", "limit"), [(SMALL, 5e-5), ("deepseek4-odd", 1e-2)])  # its top-k flips
+@pytest.mark.parametrize(("variant", "limit"), [(SMALL, 5e-5), ("deepseek4-odd", 3e-3)])  # its top-k flips
 def test_a_long_step_is_split_and_prefetches_unasked(tiny, variant, limit):
-    (model, file), tokens = tiny(variant), text(602)
+    (model, file), tokens = tiny(variant), text(620)
     runner = start(file, "gpu", threads=2, expert_share=0.7, pcie_frac=0.3, prefetch=0, hybrid_rows=1024)
-    logits, positions = read(runner, tokens, [600, 1, 1])
+    logits, positions = read(runner, tokens, [600] + [1] * 20)
     assert divergences(transformers_logits(model, tokens)[positions], logits).median() < limit
     totals = runner.offload.placement.statistics()
     assert totals.computed > 0 and totals.early_uploads > 0 and not totals.streamed
