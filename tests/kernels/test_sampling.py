@@ -50,6 +50,19 @@ def test_draws_equal_the_plain_sampler(kernels, vocab):  # noqa: F811
             assert torch.equal(getattr(theirs, name).cpu(), getattr(sequences, name))
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(2, 1), (4, 0.5), (0, 0.001), (20, 0.2), (90, 0.1)])
+@pytest.mark.parametrize("ties", [False, True])
+def test_the_cutoff_is_exact_when_the_best_tokens_are_neighbours(kernels, top_k, top_p, ties):  # noqa: F811
+    """As in a BPE vocabulary. They are about equally likely, so one too many or too few would soon be drawn."""
+    rows, logits = 16, torch.randn(1100, generator=torch.Generator().manual_seed(top_k))
+    logits[:40] += 3
+    logits = (logits.round() if ties else logits).expand(rows, -1).contiguous()
+    sequences = make_sequences([([50, top_p, 0, 1, 0, 0], top_k)] * rows, 1100)
+    batch = make_batch([(slot, 0, 1) for slot in range(rows)])
+    drawn = kernels.sample(moved(logits, kernels), moved(batch, kernels), moved(sequences, kernels))
+    assert drawn.tolist() == REFERENCE.sample(logits, batch, sequences).tolist()
+
+
 def test_feed_takes_the_last_draw_and_drops_ended_sequences(kernels):  # noqa: F811
     sequences = make_sequences(SETTINGS[:1] * 3, 8)
     sequences.stop_tokens[:, 1] = 5

@@ -26,11 +26,11 @@ def feed(
     lengths: tl.tensor, ended: tl.tensor, proposals: tl.tensor,
 ) -> None:  # fmt: skip
     span, offset = tl.program_id(0), tl.arange(0, WINDOW)
-    await_inputs()
     first, count, slot = open_span(spans, slots, span)
-    if (count > 0) & (tl.load(tokens + first) < 0):
-        row, inside = first + offset, offset < count
-        ahead = tl.maximum(tl.load(ranks + row, inside, 0) - 1, 0)
+    row, inside, wanted = first + offset, offset < count, (count > 0) & (tl.load(tokens + first) < 0)
+    ahead = tl.maximum(tl.load(ranks + row, inside, 0) - 1, 0)
+    await_inputs()
+    if wanted:
         token = tl.load(tl.where(ahead > 0, proposals + slot * WINDOW + ahead - 1, last + slot))
         live = inside & (token >= 0) & (tl.load(ended + slot) == 0)
         tl.debug_barrier()
@@ -48,9 +48,9 @@ def pair(
     index, side, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     row, stream, inside = index // STREAMS, index % STREAMS, columns < WIDTH
     factors = tl.load(norms + side * (1 + stream) * WIDTH + columns, inside, 0.0)
-    await_inputs()
     slot = tl.load(slots + row)
     first = tl.load(slots + row - 1, row > 0, -2) != slot
+    await_inputs()
     if side == 0:
         y = tl.load(x + row * WIDTH + columns, inside, 0.0)
     else:
@@ -66,10 +66,11 @@ def keep(
     SLOT_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs()
     first, count, slot = open_span(spans, slots, tl.program_id(0))
+    window = tl.load(ranks + first) == 1
+    await_inputs()
     if count > 0:
-        row = first + tl.where(tl.load(ranks + first) == 1, tl.minimum(tl.load(kept + slot), count), count) - 1
+        row = first + tl.where(window, tl.minimum(tl.load(kept + slot), count), count) - 1
         values = tl.load(hidden + row * WIDTH + columns, columns < WIDTH)
         tl.store(target + slot * SLOT_STRIDE + columns, values.to(tl.float32), columns < WIDTH)
 

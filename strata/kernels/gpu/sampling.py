@@ -11,6 +11,7 @@ from strata.kernels.gpu.rowwise import ordered
 GROUP = tl.constexpr(32)  # scores that share one maximum
 CHUNK = tl.constexpr(1024)  # scores of one program
 WAYS = tl.constexpr(8)  # of a search, one to a warp
+FEW = tl.constexpr(64)  # candidates, which are compared in pairs instead
 NOT_A_NUMBER = tl.constexpr(interface.NOT_A_NUMBER)
 INFINITY = tl.constexpr(float("inf"))
 
@@ -35,22 +36,23 @@ def score(
     """Applies mask, bias, penalties and temperature, and sums up each group."""
     index, group = tl.program_id(0), tl.program_id(1) * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
     column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    token, inside = token_of(ids, column, COLUMNS), column < COLUMNS
-    await_inputs()
     row, slot = output_slot(outputs, slots)
-    if slot >= 0:
-        mine, ahead = settings + slot * 6, tl.maximum(tl.load(ranks + row) - 1, 0)
-        x = tl.load(logits + index * COLUMNS + column, inside, -INFINITY)
-        x += tl.load(bias + slot * VOCAB + token, inside, 0.0)
+    live, slot = slot >= 0, tl.maximum(slot, 0)
+    token, inside = token_of(ids, column, COLUMNS), (column < COLUMNS) & live
+    mine, ahead = settings + slot * 6, tl.maximum(tl.load(ranks + row, live, 0) - 1, 0)
+    added, seen = tl.load(bias + slot * VOCAB + token, inside, 0.0), tl.load(counts + slot * VOCAB + token, inside, 0)
+    for draft in range(ahead):
+        seen += tl.where(token == tl.load(proposals + slot * WINDOW + draft), 2, 0)
+    temperature, repeat, constrained = tl.load(mine), tl.load(mine + 3), tl.load(masked + slot) != 0
+    penalty = tl.load(mine + 4) * (seen > 1) + tl.load(mine + 5) * (seen // 2)
+    await_inputs()
+    if live:
+        x = tl.load(logits + index * COLUMNS + column, inside, -INFINITY) + added
         broken = x != x
-        if ids is None and tl.load(masked + slot) != 0:
+        if ids is None and constrained:
             words = masks + (slot * WINDOW + ahead) * tl.cdiv(VOCAB, 32) + token // 32
             x = tl.where(tl.load(words, inside, 0) >> token % 32 & 1 != 0, x, -INFINITY)
-        seen, repeat, temperature = tl.load(counts + slot * VOCAB + token, inside, 0), tl.load(mine + 3), tl.load(mine)
-        for draft in range(ahead):
-            seen += tl.where(token == tl.load(proposals + slot * WINDOW + draft), 2, 0)
-        x = tl.where(seen > 0, tl.where(x > 0, x / repeat, x * repeat), x)
-        x -= tl.load(mine + 4) * (seen > 1) + tl.load(mine + 5) * (seen // 2)
+        x = tl.where(seen > 0, tl.where(x > 0, x / repeat, x * repeat), x) - penalty
         x = tl.where(broken, INFINITY, x / tl.where(temperature > 0, temperature, 1.0))  # which `draw` looks for
         tl.store(scores + index * GROUPS * GROUP + column, x)
         x = tl.reshape(x, (CHUNK // GROUP, GROUP))
@@ -91,6 +93,37 @@ def search(
 
 
 @triton.jit
+def searched_cutoff(
+    values: tl.tensor, count: tl.tensor, low: tl.tensor, top: tl.tensor, top_k: tl.tensor, top_p: tl.tensor,
+    mass: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    if top_k > 0:
+        low = search(values, count, low, top, top_k, 0.0)
+        mass = tl.max(measure(values, count, low + tl.zeros((WAYS,), tl.int32), top)[1])
+    if top_p < 1:
+        low = search(values, count, low, top, 1, top_p * mass)
+    return low
+
+
+@triton.jit
+def paired_cutoff(
+    values: tl.tensor, count: tl.tensor, low: tl.tensor, top: tl.tensor, top_k: tl.tensor, top_p: tl.tensor,
+    mass: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The same for FEW values, each of which is tried as the floor."""
+    index = tl.arange(0, FEW)
+    x = tl.load(values + index, index < count, -INFINITY)
+    kept = (ordered(x)[None, :] >= ordered(x)[:, None]) & (index < count)[None, :]
+    numbers, masses = tl.sum(kept.to(tl.int32), 1), tl.sum(tl.where(kept, tl.exp(x - top)[None, :], 0.0), 1)
+    if top_k > 0:
+        low = tl.max(tl.where(numbers >= top_k, tl.maximum(ordered(x), low), low))
+        mass = tl.max(tl.where(ordered(x) >= low, masses, 0.0))
+    if top_p < 1:
+        low = tl.max(tl.where(masses >= top_p * mass, tl.maximum(ordered(x), low), low))
+    return low
+
+
+@triton.jit
 def lower_bound(keys: tl.tensor, weights: tl.tensor, low: tl.tensor, top: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """A key from which on the weights add up to what is wanted, nearly the highest such, or else `low`."""
     low, high = low.to(tl.int64), ordered(top).to(tl.int64) + 1
@@ -102,42 +135,45 @@ def lower_bound(keys: tl.tensor, weights: tl.tensor, low: tl.tensor, top: tl.ten
 
 
 @triton.jit
+def compact(target: tl.tensor, values: tl.tensor, kept: tl.tensor) -> tl.tensor:
+    """Stores the kept values side by side, for all threads to read, and gives their number."""
+    tl.store(target + tl.cumsum(kept.to(tl.int32), 0) - 1, values, kept)
+    tl.debug_barrier()
+    return tl.sum(kept.to(tl.int32))
+
+
+@triton.jit
 def find_cutoff(
     cutoffs: tl.tensor, candidates: tl.tensor, listed: tl.tensor, scores: tl.tensor, maxima: tl.tensor,
     masses: tl.tensor, outputs: tl.tensor, slots: tl.tensor, settings: tl.tensor, top_ks: tl.tensor,
     VOCAB: tl.constexpr, GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A search over the groups' maxima gives a lower bound; the exact one reads only the groups that pass it."""
+    """A search over the groups' maxima gives a lower bound; the exact one needs only the scores that pass it."""
     index, group = tl.program_id(0), tl.arange(0, triton.next_power_of_2(GROUPS))
     scores, candidates = scores + index * GROUPS * GROUP, candidates + index * GROUPS * GROUP
     maxima, listed = maxima + index * GROUPS, listed + index * GROUPS
-    await_inputs()
     _, slot = output_slot(outputs, slots)
+    mine, top_k = settings + tl.maximum(slot, 0) * 6, tl.load(top_ks + slot, slot >= 0, 0)
+    temperature, top_p, min_p = tl.load(mine), tl.load(mine + 1), tl.load(mine + 2)
+    top_k = tl.where(top_k < VOCAB, top_k, 0)
+    await_inputs()
     if slot >= 0:
-        mine, top_k = settings + slot * 6, tl.load(top_ks + slot)
-        top_p, min_p = tl.load(mine + 1), tl.load(mine + 2)
         tops = tl.load(maxima + group, group < GROUPS, -INFINITY)
-        top = tl.max(tops)
-        lowest = ordered(tl.full((), -INFINITY, tl.float32))
-        cutoff, by_number = lowest, (top_k > 0) & (top_k < VOCAB)
-        if (tl.load(mine) > 0) & (by_number | (top_p < 1)):
-            mass = tl.sum(tl.load(masses + index * GROUPS + group, group < GROUPS, 0.0) * tl.exp(tops - top))
-            weights = tl.where(by_number, 1.0, tl.exp(tops - top))
-            cutoff = lower_bound(ordered(tops), weights, lowest, top, tl.where(by_number, top_k, top_p * mass))
-            passed = (ordered(tops) >= cutoff) & (group < GROUPS)
-            tl.store(listed + tl.cumsum(passed.to(tl.int32), 0) - 1, group, passed)
-            groups = tl.sum(passed.to(tl.int32))
-            tl.debug_barrier()
-            for start in range(0, groups, 64):
-                place, member = (start + tl.arange(0, 64))[:, None], tl.arange(0, GROUP)[None, :]
-                values = tl.load(scores + tl.load(listed + place, place < groups, 0) * GROUP + member)
-                tl.store(candidates + place * GROUP + member, values, place < groups)
-            tl.debug_barrier()
-            if by_number:
-                cutoff = search(candidates, groups * GROUP, cutoff, top, top_k, 0.0)
-                mass = tl.max(measure(candidates, groups * GROUP, cutoff + tl.zeros((WAYS,), tl.int32), top)[1])
-            if top_p < 1:
-                cutoff = search(candidates, groups * GROUP, cutoff, top, 1, top_p * mass)
+        sums = tl.load(masses + index * GROUPS + group, group < GROUPS, 0.0)
+        top, cutoff = tl.max(tops), ordered(tl.full((), -INFINITY, tl.float32))
+        if (temperature > 0) & ((top_k > 0) | (top_p < 1)):
+            mass, weights = tl.sum(sums * tl.exp(tops - top)), tl.where(top_k > 0, 1.0, tl.exp(tops - top))
+            cutoff = lower_bound(ordered(tops), weights, cutoff, top, tl.where(top_k > 0, top_k, top_p * mass))
+            groups = compact(listed, group, (ordered(tops) >= cutoff) & (group < GROUPS))
+            count, member = groups * 0, tl.arange(0, CHUNK)
+            for start in range(0, groups, CHUNK // GROUP):
+                place = start + member // GROUP
+                values = tl.load(scores + tl.load(listed + place, place < groups, 0) * GROUP + member % GROUP)
+                count += compact(candidates + count, values, (ordered(values) >= cutoff) & (place < groups))
+            if count <= FEW:
+                cutoff = paired_cutoff(candidates, count, cutoff, top, top_k, top_p, mass)
+            else:
+                cutoff = searched_cutoff(candidates, count, cutoff, top, top_k, top_p, mass)
         if min_p > 0:
             cutoff = tl.maximum(cutoff, ordered(top + tl.log(min_p)))
         tl.store(cutoffs + index, cutoff)
@@ -159,17 +195,18 @@ def draw(
     index, chunk = tl.program_id(0), tl.program_id(1)
     column = chunk * CHUNK + tl.arange(0, CHUNK)
     token = token_of(ids, column, COLUMNS)
-    await_inputs()
     row, slot = output_slot(outputs, slots)
+    seed, position = tl.load(seeds + slot, slot >= 0, 0), tl.load(positions + row, slot >= 0, 0)
+    key = scramble(scramble(seed.to(tl.uint32)) + (position + 1).to(tl.uint32))
+    bits, temperature = scramble(scramble(token.to(tl.uint32) + key) ^ key), tl.load(settings + slot * 6, slot >= 0, 0)
+    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    noise = -tl.log(tl.where(uniform < 1e-3, uniform + uniform * uniform / 2, -tl.log(1 - uniform)))
+    await_inputs()
     if slot >= 0:
-        x = tl.load(scores + index * GROUPS * GROUP + column)
+        x, cutoff = tl.load(scores + index * GROUPS * GROUP + column), tl.load(cutoffs + index)
         broken = x == INFINITY
-        if tl.load(settings + slot * 6) > 0:
-            key = scramble(scramble(tl.load(seeds + slot).to(tl.uint32)) + (tl.load(positions + row) + 1).to(tl.uint32))
-            bits = scramble(scramble(token.to(tl.uint32) + key) ^ key)
-            uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-            wait = tl.where(uniform < 1e-3, uniform + uniform * uniform / 2, -tl.log(1 - uniform))
-            x = tl.where(ordered(x) >= tl.load(cutoffs + index), x - tl.log(wait), -INFINITY)
+        if temperature > 0:
+            x = tl.where(ordered(x) >= cutoff, x + noise, -INFINITY)
         best, place = tl.max(tl.where(broken, INFINITY, x), 0, return_indices=True)
         tl.store(best_scores + index * tl.num_programs(1) + chunk, best)
         tl.store(best_tokens + index * tl.num_programs(1) + chunk, token_of(ids, chunk * CHUNK + place, COLUMNS))
