@@ -116,6 +116,8 @@ class Store:
         )
         files = deque(transfer.files)
         shares = [threads.submit(self._work, move, event, files) for _ in range(min(count, len(files)))]
+        if transfer.load:
+            self._announce(transfer.files)
         failed = {name: error for share in shares for name, error in share.result().items()}
         if failed and (transfer.load or not self.failing):  # a full disk is mentioned once
             verb, (name, error) = "read" if transfer.load else "write", next(iter(failed.items()))
@@ -123,6 +125,12 @@ class Store:
         if transfer.files and not transfer.load:
             self.failing = bool(failed)
         self.report(Transferred(transfer.number, list(failed)))
+
+    def _announce(self, files: list[File]) -> None:
+        """Asks the disk for all of them at once, so that it does not idle while the readers check and upload."""
+        for file in files:
+            with suppress(OSError), open(self.folder / file.name, "rb", buffering=0) as source:
+                os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def _work(self, move: Callable[[File, Staging], None], event: torch.cuda.Event | None, files: deque[File]) -> dict:
         """Takes files until none is left, and gives the errors by name.
