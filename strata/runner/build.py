@@ -57,7 +57,7 @@ from strata.runner.memory.state import StateMemory, device_page_bytes, indexed_k
 from strata.runner.memory.vram import VramMeter, dense_bytes
 from strata.runner.peers import ALONE, Peers
 from strata.runner.runner import Runner
-from strata.runner.shapes import Shapes
+from strata.runner.shapes import CHUNK_GRAPH_ROWS, Shapes
 from strata.runner.split import split_model
 from strata.vision import Encoder, open_encoder
 from strata.weights.image_bounds import open_projector
@@ -148,7 +148,8 @@ def load(options: RunnerOptions, kernels: Kernels, peers: Peers = ALONE) -> Load
     inputs = Inputs(options.num_slots, shapes.max_rows, max_position, device, mrope)
     forward = ForwardPass(kernels, model, mtp, inputs, slots, uses_prompt_lookup)
     if not peers.is_first:
-        forward.graph_residual = torch.zeros(shapes.max_graph_rows, *model.residual_shape, device=device)
+        graph_rows = max(shapes.max_graph_rows, CHUNK_GRAPH_ROWS)
+        forward.graph_residual = torch.zeros(graph_rows, *model.residual_shape, device=device)
     drafter = Drafter(mtp, inputs, slots) if mtp else None
     return Loaded(options, file, shapes, forward, states, drafter, images, meter, peers, whole)
 

@@ -56,6 +56,11 @@ class Shape(NamedTuple):
             verifies=verifies,
         )
 
+    @classmethod
+    def one_chunk(cls, rows: int) -> "Shape":
+        """Return a shape that holds one prefill chunk of up to so many rows, which is no short span."""
+        return cls(rows=rows, spans=1, outputs=1, short_spans=0, short_rows=0, max_span_rows=rows)
+
 
 class Layout(NamedTuple):
     """Where the fields of a Batch lie in one int32 buffer, which reaches the device in one copy."""

@@ -188,7 +188,7 @@ class LayerwisePrefill:
         buffers = self._borrow(sum(sizes)).split(sizes)
         self.next_segment = 0
         for chunk, shape, memory in zip(chunks, shapes, buffers, strict=True):
-            padded = self.shapes.choose(shape).shape
+            padded = self.shapes.for_any_spans(shape).shape
             batch = self.forward.inputs.write_apart(chunk.spans, padded, self.memory.pages.rows)
             self.chunks.append(ChunkInProgress(chunk, batch, Buffer(memory)))
 

@@ -13,6 +13,8 @@ GPU_ROWS = 4096
 CPU_ROWS = 512
 GPU_GRAPH_ROWS = 64
 CPU_GRAPH_ROWS = 32
+# One prefill chunk alone, such as an agent's turn, is a graph up to so many rows. A longer one outlasts its launch.
+CHUNK_GRAPH_ROWS = 256
 
 AUTO_DRAFT_ROWS = 32  # Drafts seldom pay beyond this many rows in a step.
 
@@ -41,7 +43,13 @@ class Shapes:
         self.max_rows = max(GPU_ROWS if self.on_gpu else CPU_ROWS, self.max_decode_rows)
 
     def choose(self, exact: Shape) -> Launch:
-        """Decide how to run a step. Padding is nearly free on a GPU, but not on the CPU."""
+        """Decide how to run a step."""
+        if self.on_gpu and exact.spans == 1 and self.max_graph_rows < exact.rows <= CHUNK_GRAPH_ROWS:
+            return Launch(Shape.one_chunk(power_of_two(exact.rows)), as_graph=True)
+        return self.for_any_spans(exact)
+
+    def for_any_spans(self, exact: Shape) -> Launch:
+        """Return a launch that pads only a small step. That is nearly free on a GPU, but not on the CPU."""
         if not self.on_gpu:
             only_decodes = exact.rows == exact.outputs
             return Launch(exact, self.captures_graphs and only_decodes and exact.rows <= CPU_GRAPH_ROWS)
@@ -53,8 +61,8 @@ class Shapes:
         return Launch(padded, as_graph=True)
 
     def of_chunk(self, rows: int) -> Shape:
-        """Return the shape in which a prefill chunk of one sequence runs."""
-        return self.choose(Shape.exact([Span(0, 0, rows, tokens=[], sample=False, new_pages=[])])).shape
+        """Return the shape in which a layerwise prefill runs a chunk of one sequence."""
+        return self.for_any_spans(Shape.exact([Span(0, 0, rows, tokens=[], sample=False, new_pages=[])])).shape
 
     def largest(self, rows: int) -> Shape:
         """Return the step of so many rows that needs the most memory."""

@@ -10,6 +10,7 @@ import torch
 from strata.errors import StrataError
 from strata.models.loader import block_of
 from strata.runner.memory.plan import GIB, Vram
+from strata.runner.shapes import CHUNK_GRAPH_ROWS
 from strata.util.wsl import is_wsl
 from strata.weights.stored import ModelFile
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 DISPLAY_BYTES = 1 << 30  # A desktop may take this much on top of what it holds at our start.
 CONTEXT_BYTES = 640 << 20  # CUDA's context is taken to hold at most this much. Any more belongs to other processes.
 LATER_BYTES = 256 << 20  # Kernels, graphs and cuBLAS load after planning.
-GRAPH_BYTES = 128 << 20  # The buffers of captured steps, but for the sampler's.
+GRAPH_BYTES = 128 << 20  # The least for the buffers of captured steps, but for the sampler's.
 FRAGMENTATION = 1.2
 MIN_ROWS = 512
 
@@ -111,4 +112,5 @@ class VramMeter:
         # At this limit, torch hands back its unused buffers instead of taking more.
         torch_limit = self.reserved_before + self.budget - self.runtime
         torch.cuda.set_per_process_memory_fraction(torch_limit / self.total, self.device)
-        return Vram(self.budget, self.runtime, dense, buffers + GRAPH_BYTES), max_rows
+        graphs = max(GRAPH_BYTES, buffers * CHUNK_GRAPH_ROWS // max_rows)
+        return Vram(self.budget, self.runtime, dense, buffers + graphs), max_rows
