@@ -13,6 +13,8 @@ import triton
 from serving import call, load, make_parser, memory_bytes, metrics, serve, vram_mib
 
 LONG_PROMPT, PROMPT, REGENERATED_PROMPT = 4096, 64, 8192
+FIRST_TURN = 2048
+TURNS = 7
 
 
 def compiled_kernels() -> int:
@@ -28,6 +30,18 @@ def regenerate_ms(url: str) -> float:
     return 1000 * (time.perf_counter() - began)
 
 
+def turn_ms(url: str, new_tokens: int) -> float:
+    """The median time for one token, when a cached prompt gains so many, as in an agent's turn."""
+    prompt = random.choices(range(1000), k=FIRST_TURN)
+    times = []
+    for _ in range(1 + TURNS):
+        began = time.perf_counter()
+        call(f"{url}/v1/completions", prompt=prompt, max_tokens=1)
+        times.append(1000 * (time.perf_counter() - began))
+        prompt += random.choices(range(1000), k=new_tokens)
+    return statistics.median(times[1:])
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("model", type=Path)
@@ -36,6 +50,7 @@ def main() -> None:
     parser.add_argument("--reply", type=int, default=512, help="tokens for each stream")
     parser.add_argument("--decode-only", action="store_true")
     parser.add_argument("--after", type=int, metavar="N", help="also time one stream after a prompt of N tokens")
+    parser.add_argument("--turns", type=int, nargs="+", default=[], metavar="N", help="also time turns of N tokens")
     parser.add_argument("--restart", action="store_true", help="then start the server a second time")
     args, flags = parser.parse_known_args()
     flags = ["--device", "cuda", *flags]
@@ -56,6 +71,8 @@ def main() -> None:
             if not args.decode_only:
                 rows["prefill, tokens/s"] = [load(url, 1, LONG_PROMPT, 1, seed).prompt_per_second for seed in seeds]
                 rows["regenerate, ms"] = [regenerate_ms(url) for _ in seeds]
+            for new_tokens in args.turns:
+                rows[f"a turn of {new_tokens}, ms"] = [turn_ms(url, new_tokens)]
             vram, ram = vram_mib(pid) / 1024, memory_bytes(pid, "VmRSS") / 1e9
             print(f"{vram:.2f} GiB of VRAM in use; {ram:.1f} GB of RAM resident")
         log.seek(0)

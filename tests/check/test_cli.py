@@ -15,6 +15,7 @@ from strata.check.report import Report
 from tests.backends import HAS_GPU
 
 
+@pytest.mark.gpu
 def test_a_whole_report_with_no_private_path_and_nothing_written(tiny, tmp_path):
     folder = tmp_path / "my secret project"
     folder.mkdir()

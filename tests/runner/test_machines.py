@@ -45,6 +45,7 @@ def test_an_optional_pin_leaves_room_for_the_essential_buffers(cuda):  # noqa: F
     assert list(cuda.pinned.values()) == [100 * MIB]
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 async def test_a_runner_serves_where_little_can_be_pinned(tiny, tmp_path, monkeypatch, capfd):
     """The limit is below what an optional pin needs at the start, so the embedding and the experts do without."""
