@@ -66,8 +66,11 @@ def main() -> None:
             if (hits := metrics(url).get("strata_expert_hit_ratio")) is not None:
                 print(f"these streams had an expert hit rate of {hits:.1%}")
             if args.after:
-                rates = [load(url, 1, args.after, args.reply, seed).decode_per_second for seed in seeds]
-                rows[f"1 after {args.after}, tokens/s"] = rates
+                levels = [load(url, 1, args.after, args.reply, seed) for seed in seeds]
+                rows[f"prefill {args.after}, tokens/s"] = [level.prompt_per_second for level in levels]
+                rows[f"1 after {args.after}, tokens/s"] = [level.decode_per_second for level in levels]
+                if slot_bytes := metrics(url).get("strata_expert_bytes:vram"):
+                    print(f"after that prompt, the expert slots hold {slot_bytes / 2**30:.2f} GiB")
             if not args.decode_only:
                 rows["prefill, tokens/s"] = [load(url, 1, LONG_PROMPT, 1, seed).prompt_per_second for seed in seeds]
                 rows["regenerate, ms"] = [regenerate_ms(url) for _ in seeds]
@@ -76,7 +79,7 @@ def main() -> None:
             vram, ram = vram_mib(pid) / 1024, memory_bytes(pid, "VmRSS") / 1e9
             print(f"{vram:.2f} GiB of VRAM in use; {ram:.1f} GB of RAM resident")
         log.seek(0)
-        print(*(line for line in log if "expert" in line), sep="", end="")
+        print(*(line for line in log if "expert" in line or "KV" in line), sep="", end="")
     for name, values in rows.items():
         print(f"{name:24} {statistics.median(values):8.1f}   by round: {' '.join(f'{each:.0f}' for each in values)}")
     print(f"{compiled_kernels() - at_start} kernels were compiled for requests")

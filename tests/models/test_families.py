@@ -52,7 +52,8 @@ def transformers_logits(model, tokens):
 
 
 def llama_cpp_logits(path, tokens):
-    peer = pytest.importorskip("llama_cpp").Llama(str(path), n_ctx=256, logits_all=True, n_threads=1, verbose=False)
+    llama_cpp = pytest.importorskip("llama_cpp")
+    peer = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
     peer.eval(tokens)
     return torch.tensor(np.array(peer.scores[: len(tokens)]))
 
