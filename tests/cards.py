@@ -56,5 +56,7 @@ def pretend_to_be(card):
     driver.get_current_target = lambda: GPUTarget("cuda", card.arch, 32)
     compiler.CUDABackend.make_cubin = assemble
     compiler.get_ptxas = lambda arch: ptxas
-    # These binaries must not be mistaken for the card's own.
-    triton.knobs.cache.dir = str(Path(triton.knobs.cache.dir, f"as-sm_{card.arch}"))
+    # These binaries must not be mistaken for the card's own. A worker of pytest-xdist has inherited the folder.
+    folder = f"as-sm_{card.arch}"
+    if Path(triton.knobs.cache.dir).name != folder:
+        triton.knobs.cache.dir = str(Path(triton.knobs.cache.dir, folder))
