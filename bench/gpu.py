@@ -79,7 +79,7 @@ def main() -> None:
             vram, ram = vram_mib(pid) / 1024, memory_bytes(pid, "VmRSS") / 1e9
             print(f"{vram:.2f} GiB of VRAM in use; {ram:.1f} GB of RAM resident")
         log.seek(0)
-        print(*(line for line in log if "expert" in line or "KV" in line), sep="", end="")
+        print(*(line for line in log if "expert" in line.lower() or "KV" in line), sep="", end="")
     for name, values in rows.items():
         print(f"{name:24} {statistics.median(values):8.1f}   by round: {' '.join(f'{each:.0f}' for each in values)}")
     print(f"{compiled_kernels() - at_start} kernels were compiled for requests")

@@ -1,7 +1,8 @@
 """What a layer split costs and gains in decoding: python bench/split.py MODEL.gguf --device cuda:0,cuda:0 --vram 12
 
 It times one stream through the split, and then through one stage on the first device. That stage gets the --vram of
-all stages on its card. Drafts are off, so a token is a step. Other flags go to strata-server.
+all stages on its card, less --runtime for each further one. Drafts are off, so a token is a step. Other flags go to
+strata-server.
 """
 
 import statistics
@@ -49,6 +50,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--device", type=devices, required=True, help="the stages, as a list")
     parser.add_argument("--vram", type=gibibytes, default=[], help="GiB for each stage, or a list")
+    parser.add_argument("--runtime", type=float, default=0.9, help="GiB that the plan gives each stage's CUDA runtime")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--reply", type=int, default=512, help="tokens in each round")
     args, flags = parser.parse_known_args()
@@ -56,9 +58,10 @@ def main() -> None:
         parser.error("--device must list two stages or more")
     flags += "--mtp", "0"
     sizes = args.vram * len(args.device) if len(args.vram) == 1 else args.vram
-    on_first_card = sum(size for device, size in zip(args.device, sizes, strict=False) if device == args.device[0])
+    on_first_card = [size for device, size in zip(args.device, sizes, strict=False) if device == args.device[0]]
+    whole_size = sum(on_first_card) - args.runtime * (len(on_first_card) - 1)
     split_vram = ["--vram", ",".join(map(str, sizes))] if sizes else []
-    whole_vram = ["--vram", on_first_card] if sizes else []
+    whole_vram = ["--vram", whole_size] if sizes else []
 
     with serve(args.model, *flags, "--device", ",".join(args.device), *split_vram) as (url, pid, seconds):
         print(f"{args.model.name}: {len(args.device)} stages were ready in {seconds:.1f} s")
