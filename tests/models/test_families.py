@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from itertools import cycle
 
 import gguf
-import numpy as np
 import pytest
 import torch
 
@@ -31,6 +30,7 @@ from tests.tiny import (
     WINDOW_VARIANTS,
 )
 from tests.tiny_flash import PLE_EOS, mtp_file
+from tests.weights.peer import llama_cpp_logits
 
 FAST = ["cpu", "gpu"] if HAS_GPU else ["cpu"]
 ALL = [*VARIANTS, *HYBRID_VARIANTS, *FLASH_VARIANTS, *WINDOW_VARIANTS, *GLM_VARIANTS, *DEEP_VARIANTS]
@@ -49,13 +49,6 @@ def text(length, seed=0):
 @torch.no_grad()
 def transformers_logits(model, tokens):
     return model(torch.tensor([tokens]), use_cache=False).logits[0]
-
-
-def llama_cpp_logits(path, tokens):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    peer = llama_cpp.Llama(str(path), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
-    peer.eval(tokens)
-    return torch.tensor(np.array(peer.scores[: len(tokens)]))
 
 
 def assert_same(expected, actual, typical=5e-5):

@@ -14,8 +14,9 @@ from strata.weights.hub import resolve
 from strata.weights.reader import open_model
 from tests import tiny_mlx
 from tests.driver import divergences, read, start
-from tests.models.test_families import assert_same, llama_cpp_logits, text
+from tests.models.test_families import assert_same, text
 from tests.tiny_mlx import mlx_lm, mx
+from tests.weights.peer import llama_cpp_logits
 from tests.weights.test_convert import edit, types
 
 TOKENS = text(24)
