@@ -21,13 +21,17 @@ def compiled_kernels() -> int:
     return len(list(Path(triton.knobs.cache.dir).glob("*/*.cubin")))
 
 
+def completion_ms(url: str, **body: object) -> float:
+    began = time.perf_counter()
+    call(f"{url}/v1/completions", **body)
+    return 1000 * (time.perf_counter() - began)
+
+
 def regenerate_ms(url: str) -> float:
     """The time for one token, when the same long prompt has been answered before."""
     prompt = random.choices(range(1000), k=REGENERATED_PROMPT)
-    for tokens in (32, 1):
-        began = time.perf_counter()
-        call(f"{url}/v1/completions", prompt=prompt, max_tokens=tokens, ignore_eos=True)
-    return 1000 * (time.perf_counter() - began)
+    completion_ms(url, prompt=prompt, max_tokens=32, ignore_eos=True)
+    return completion_ms(url, prompt=prompt, max_tokens=1, ignore_eos=True)
 
 
 def turn_ms(url: str, new_tokens: int) -> float:
@@ -35,9 +39,7 @@ def turn_ms(url: str, new_tokens: int) -> float:
     prompt = random.choices(range(1000), k=FIRST_TURN)
     times = []
     for _ in range(1 + TURNS):
-        began = time.perf_counter()
-        call(f"{url}/v1/completions", prompt=prompt, max_tokens=1)
-        times.append(1000 * (time.perf_counter() - began))
+        times.append(completion_ms(url, prompt=prompt, max_tokens=1))
         prompt += random.choices(range(1000), k=new_tokens)
     return statistics.median(times[1:])
 
