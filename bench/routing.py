@@ -18,7 +18,7 @@ from torch import Tensor
 from strata.chat.prompt.template_source import load_template
 from strata.chat.tokenizer.tokenizer import Tokenizer
 from strata.experts.division import PoolDivision, stream_parts
-from strata.experts.placement import HALF_LIFE, SEED_ROWS, Placement, Statistics
+from strata.experts.placement import DEFAULT_SCORING, SEED_ROWS, Placement, Scoring, Statistics
 from strata.kernels.cpu import CpuKernels
 from strata.kernels.mailbox import UPLOAD
 from strata.kernels.specs import RoutingSpec
@@ -48,7 +48,7 @@ REPLAYED = [
     "Escribe una receta detallada de paella, con consejos para principiantes.",
 ]
 TOKENS, CONTEXT = 320, 512  # of each reply, and with its prompt
-HALF_LIVES = (1, 4, 16, 32, 64, 128, 256, 1024, math.inf)
+HALF_LIVES = (1, 16, 64, 256, math.inf)
 CACHED, SHARES, STREAMS = (0.12, 0.37), (0.35, 1), (1, len(REPLAYED))
 
 
@@ -104,12 +104,12 @@ def skewed(replies: int, tokens: int, layers: int, experts: int = 256, used: int
     return np.stack([np.argpartition(-each, used)[..., :used].astype(np.int32) for each in logits])
 
 
-def filled_placement(ids: np.ndarray, cached: float, half_life: float, profiled: bool) -> tuple[Placement, int]:
+def filled_placement(ids: np.ndarray, cached: float, scoring: Scoring, profiled: bool) -> tuple[Placement, int]:
     """Return a placement as a server starts with it, and its number of slots."""
     layers, experts = ids.shape[2], int(ids.max()) + 1
     counts = [np.bincount(ids[: len(PROFILED), :, layer].ravel(), minlength=experts) for layer in range(layers)]
     pool = PoolDivision(vram_slots=round(cached * experts * layers), ram_slots=0, stream_slots=0, frozen_slots=0)
-    placement = Placement([(experts, 0)] * layers, [pool], half_life)
+    placement = Placement([(experts, 0)] * layers, [pool], scoring)
     placement.restart(counts if profiled else None)
     for layer in range(layers):
         placement.fill_vram(layer)
@@ -121,7 +121,7 @@ def replay(
     cached: float,
     streams: int,
     share: float,
-    half_life: float = HALF_LIFE,
+    scoring: Scoring = DEFAULT_SCORING,
     profiled: bool = True,
     predicted: np.ndarray | None = None,
     prefetch: int = 0,
@@ -133,7 +133,7 @@ def replay(
         groups = trace[len(PROFILED) :].reshape(-1, streams, *trace.shape[1:])
         return np.ascontiguousarray(groups.transpose(0, 2, 3, 1, 4)).reshape(-1, layers, streams, trace.shape[-1])
 
-    placement, _ = filled_placement(ids, cached, half_life, profiled)
+    placement, _ = filled_placement(ids, cached, scoring, profiled)
     placement.upload_share, placement.prefetch = share, prefetch
     for chosen, guessed in zip(steps(ids), steps(ids if predicted is None else predicted), strict=True):
         for layer in range(layers):
@@ -146,12 +146,13 @@ def hit_rate(statistics: Statistics) -> str:
 
 
 def compare_policies(traces: dict[str, np.ndarray], profiled: bool) -> None:
-    print("Hit rate by half-life in tokens; the static cache always has the profile")
-    print("routing cached streams share static", *(f"{half_life:6}" for half_life in HALF_LIVES))
+    print("Hit rate with one half-life, in tokens, and with the learned mixture; the static cache has the profile")
+    print("routing cached streams share static", *(f"{half_life:6}" for half_life in HALF_LIVES), "Strata")
+    scorings = [Scoring(half_life, recent_weight=1, learning_rate=0) for half_life in HALF_LIVES] + [DEFAULT_SCORING]
     for (name, ids), cached in product(traces.items(), CACHED):
         static = hit_rate(replay(ids, cached, STREAMS[-1], share=0))
         for streams, share in product(STREAMS, SHARES):
-            rates = (hit_rate(replay(ids, cached, streams, share, half_life, profiled)) for half_life in HALF_LIVES)
+            rates = (hit_rate(replay(ids, cached, streams, share, scoring, profiled)) for scoring in scorings)
             print(f"{name:7} {cached:6.0%} {streams:7} {share:5}", static, *rates, flush=True)
 
 
@@ -172,7 +173,7 @@ def after_long_prompt(ids: np.ndarray, cached: float, seeds: bool) -> tuple[floa
 
     Each reply's first tokens stand for the end of a prompt, whose buffers had borrowed a quarter of the slots.
     """
-    placement, slots = filled_placement(ids, cached, HALF_LIFE, profiled=True)
+    placement, slots = filled_placement(ids, cached, DEFAULT_SCORING, profiled=True)
     placement.upload_share = SHARES[0]
     layers, experts = range(ids.shape[2]), int(ids.max()) + 1
     seeded = 0

@@ -80,7 +80,7 @@ class RunnerOptions(Struct, frozen=True):
     hybrid_rows: int | None = None
     pcie_frac: float | None = None
     prefetch: int | None = None
-    layerwise_rows: int = 0  # One upload of a layer's experts serves up to so many prompt tokens. 0 is off.
+    layerwise_rows: int = 16384  # One upload of a layer's experts serves up to so many prompt tokens. 0 is off.
     deterministic: bool = False
     # Each of the next two is a path, "none", or None for the model's own profile.
     expert_profile: str | None = None

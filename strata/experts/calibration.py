@@ -5,6 +5,7 @@ import math
 import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import TypeVar
 
 from strata.experts import settings
@@ -19,12 +20,15 @@ T = TypeVar("T")
 
 # The candidates. Some share is always uploaded, or the slots could not follow the routing.
 PCIE_FRACTIONS = (0.1, 0.25, 0.35, 0.45, 0.55, 0.75, 1.0)
-PREFETCHES = (0, 2, 4)
+PREFETCHES = (0, 1, 2, 4)
 HYBRID_ROWS = (64, 128, 256, 512, 1024, 2048, 4096)
 
 DEFAULT_PCIE_FRACTION = 0.35
 DETERMINISTIC_HYBRID_ROWS = 256  # A measured value could differ on the next start.
 TRIAL_ROWS = 24  # A candidate is timed on about this many rows in all.
+WARM_TRIAL_ROWS = 64  # With warm slots, it is timed twice on so many.
+WARMING_STEPS = 4
+FIRST_FRESH_SEED = 1 << 16
 WINNING_TIME = 0.99  # A candidate wins with this share of the best time so far.
 HOPELESS_TIME = 1.05  # With this share, it ends the search.
 CLEARLY_FASTER = 0.9  # A near tie goes to streaming, which a busy CPU cannot slow.
@@ -48,6 +52,7 @@ class Calibration:
         self.can_stream = can_stream
         self.reset = reset
         self.path = settings.path_for(setup)
+        self.seeds = count(FIRST_FRESH_SEED)  # Tokens that came before would find their experts in the slots.
 
         self.placement.upload_share = DEFAULT_PCIE_FRACTION if setup.pcie_frac is None else setup.pcie_frac
         self.placement.prefetch = 0 if self.placement.frozen else setup.prefetch or 0
@@ -118,9 +123,10 @@ class Calibration:
             self._apply_fastest(PCIE_FRACTIONS, set_pcie_frac, timer, rows=1)
             self.placement.balancing = True
         if self.setup.prefetch is None and timer.max_rows >= MAX_PREFETCH_ROWS:
-            self._apply_fastest(PREFETCHES, set_prefetch, timer, rows=MAX_PREFETCH_ROWS)
+            self._warm_slots(timer)
+            self._apply_fastest_when_warm(PREFETCHES, set_prefetch, timer, rows=MAX_PREFETCH_ROWS)
             if self.placement.prefetch:  # One row leaves PCIe less idle time and misses less, so it may not gain.
-                self._apply_fastest((MAX_PREFETCH_ROWS // 2, 1), set_prefetch_from, timer, rows=1)
+                self._apply_fastest_when_warm((MAX_PREFETCH_ROWS // 2, 1), set_prefetch_from, timer, rows=1)
         if self.can_stream and self.setup.hybrid_rows is None and timer.max_rows >= HYBRID_ROWS[1]:
             self.executor.cpu_rows = self.measure_split_rows(timer)
         timer.forget_graphs()
@@ -141,6 +147,25 @@ class Calibration:
             elif seconds > best_seconds * HOPELESS_TIME:
                 break
         apply(best)
+
+    def _warm_slots(self, timer: StepTimer) -> None:
+        """Let the slots learn the routing. In cold ones, any upload pays for itself by teaching them sooner."""
+        for _ in range(WARMING_STEPS):
+            timer.time_step(min(HYBRID_ROWS[0], timer.max_rows), next(self.seeds))
+
+    def _apply_fastest_when_warm(
+        self, candidates: Sequence[T], apply: Callable[[T], None], timer: StepTimer, rows: int
+    ) -> None:
+        """Try the candidates in order and then in reverse, so that none gains from the slots' getting warmer."""
+        times: dict[T, list[float]] = {candidate: [] for candidate in candidates}
+        for candidate in [*candidates, *reversed(candidates)]:
+            apply(candidate)
+            timer.time_step(rows, next(self.seeds))  # This step may capture a graph.
+            times[candidate] += [timer.time_step(rows, next(self.seeds)) for _ in range(WARM_TRIAL_ROWS // rows)]
+        seconds = {candidate: statistics.mean(each) for candidate, each in times.items()}
+        log.debug("%s, %d rows: seconds %s", apply.__name__, rows, seconds)
+        fastest = min(seconds.values())
+        apply(next(candidate for candidate in candidates if seconds[candidate] * WINNING_TIME <= fastest))
 
     def measure_split_rows(self, timer: StepTimer) -> int:
         """Return the largest step that is faster with the CPU's help than streamed."""

@@ -152,7 +152,9 @@ class OffloadedExperts(TieredExperts):
     def resize_vram(self, byte_ranges: list[range]) -> None:
         for number, (pool, byte_range) in enumerate(zip(self.pools, byte_ranges, strict=True)):
             first = -(-byte_range.start // pool.vram.size)
-            last = min(byte_range.stop // pool.vram.size, self.divisions[number].vram_slots)
+            last = byte_range.stop // pool.vram.size
+            if not self.divisions[number].vram_slots:  # The last slot is there only for its addresses.
+                last -= 1
             self.placement.resize(number, range(first, last))
 
     def in_every_mode(self, run_steps: Callable[[], None]) -> None:

@@ -25,8 +25,22 @@ assert native.MAILBOX_CODES == (
     mailbox.FAILED,
 )
 
-HALF_LIFE = 64.0  # In tokens.
 SEED_ROWS = 256  # The routes of so many of a prompt's last tokens decide which experts its reply starts with.
+
+
+class Scoring(NamedTuple):
+    """An expert's score mixes two counts of its routes, each of which halves after so many of its layer's tokens.
+
+    Some models keep to the same experts for a while, and some only have favourites. So the mixture is learned.
+    """
+
+    half_life: float = 16  # That of the recent counts. With them alone, infinity is LFU, and 1 or less is LRU.
+    lasting_half_life: float = 1024
+    recent_weight: float = 0.5  # The recent counts start with this share of the score.
+    learning_rate: float = 0.002  # For each token and layer.
+
+
+DEFAULT_SCORING = Scoring()
 
 
 @dataclass(frozen=True)
@@ -55,9 +69,8 @@ class Occupancy(NamedTuple):
 class Placement:
     """A layer is (experts, pool), where layers whose experts have one size share a pool.
 
-    An expert's score is its number of routes, halved for every `half_life` tokens that its layer sees: infinity is
-    LFU, and 1 or less is LRU. One request is worth a half-life of tokens at most. A new expert takes an empty slot, or
-    else the pool's lowest-scored one that the request does not use. tiers.h says how RAM and the file come in.
+    A new expert takes an empty slot, or else the pool's lowest-scored one that the request does not use. One request
+    adds a half-life of tokens to the recent counts at most. tiers.h says how RAM and the file come in.
 
     Tables are as in `mailbox.py`. Any thread may call. A bad argument raises ValueError and changes nothing.
     """
@@ -66,7 +79,7 @@ class Placement:
         self,
         layers: list[tuple[int, int]],
         pools: list[PoolDivision],
-        half_life: float = HALF_LIFE,
+        scoring: Scoring = DEFAULT_SCORING,
         frozen: bool = False,
         reader: native.ExpertReader | None = None,
     ) -> None:
@@ -79,7 +92,7 @@ class Placement:
         sizes = [
             native.PoolSizes(each.vram_slots, each.frozen_slots, each.ram_slots, each.stream_slots) for each in pools
         ]
-        self.native = native.Placement(layers, sizes, half_life, frozen, reader)
+        self.native = native.Placement(layers, sizes, native.Scoring(*scoring), frozen, reader)
 
     @property
     def upload_share(self) -> float:
@@ -111,6 +124,11 @@ class Placement:
         if count < 0:
             raise ValueError(f"cannot prefetch {count} experts")
         self.native.prefetch = count
+
+    @property
+    def recent_weight(self) -> float:
+        """The recent counts' share of the scores, as it has been learned since `restart`."""
+        return self.native.learned_weight()
 
     def restart(self, counts: list[np.ndarray] | None) -> None:
         """Start afresh from a profile, which is worth one half-life at most, and decide what each tier is to hold.

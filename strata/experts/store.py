@@ -47,9 +47,6 @@ class LayerwiseExperts(Protocol):
     def seed(self) -> None:
         """Fill the slots with the experts that the last rows of each `sum_layer` chose. The device must be idle."""
 
-    def resize_vram(self, byte_ranges: list[range]) -> None:
-        """Do as `ExpertStore.resize_vram` does."""
-
 
 class ExpertStore(ABC):
     """Only `start` has to be given. The other methods do nothing where all experts stay in one place."""

@@ -40,6 +40,7 @@ from strata.runner.inputs import Inputs
 from strata.runner.layerwise import LayerwisePrefill
 from strata.runner.memory.arena import VramArena
 from strata.runner.memory.kv_in_ram import pinned_pages
+from strata.runner.memory.loan import BufferLoan
 from strata.runner.memory.plan import (
     Needs,
     Plan,
@@ -57,7 +58,7 @@ from strata.runner.memory.state import StateMemory, device_page_bytes, indexed_k
 from strata.runner.memory.vram import VramMeter, dense_bytes
 from strata.runner.peers import ALONE, Peers
 from strata.runner.runner import Runner
-from strata.runner.shapes import CHUNK_GRAPH_ROWS, Shapes
+from strata.runner.shapes import Shapes
 from strata.runner.split import split_model
 from strata.vision import Encoder, open_encoder
 from strata.weights.image_bounds import open_projector
@@ -65,8 +66,6 @@ from strata.weights.reader import open_model
 from strata.weights.stored import ModelFile
 
 log = logging.getLogger(__name__)
-
-LOGITS_COPIES = 3  # Sampling holds the logits so many times.
 
 
 @dataclass
@@ -116,7 +115,7 @@ def load(options: RunnerOptions, kernels: Kernels, peers: Peers = ALONE) -> Load
     shapes = Shapes(sizing, kernels)
     mtp_file = find_mtp(sizing, file, kernels) if peers.is_last else None
     if options.deterministic:
-        kernels.set_batch_invariant(shapes.max_graph_rows)
+        kernels.set_batch_invariant(shapes.max_small_rows)
     max_verify_rows = 1 + shapes.max_drafts
     split = split_model(options, file, max_verify_rows, meter, peers) if options.stages else None
     dense = dense_bytes(file, split.blocks, len(split.whole.blocks)) if split else dense_bytes(file)
@@ -148,8 +147,7 @@ def load(options: RunnerOptions, kernels: Kernels, peers: Peers = ALONE) -> Load
     inputs = Inputs(options.num_slots, shapes.max_rows, max_position, device, mrope)
     forward = ForwardPass(kernels, model, mtp, inputs, slots, uses_prompt_lookup)
     if not peers.is_first:
-        graph_rows = max(shapes.max_graph_rows, CHUNK_GRAPH_ROWS)
-        forward.graph_residual = torch.zeros(graph_rows, *model.residual_shape, device=device)
+        forward.graph_residual = torch.zeros(shapes.max_graph_rows, *model.residual_shape, device=device)
     drafter = Drafter(mtp, inputs, slots) if mtp else None
     return Loaded(options, file, shapes, forward, states, drafter, images, meter, peers, whole)
 
@@ -186,7 +184,7 @@ def _load_encoder(options: RunnerOptions, device: torch.device, hidden_size: int
 
 
 def working_bytes(loaded: Loaded, rows: int) -> int:
-    """Return the VRAM for the buffers of a step of so many rows, and for sampling in graphs.
+    """Return the VRAM for the buffers of a step of so many rows.
 
     The step is tried on stand-ins for the state and the experts, without running a kernel.
     """
@@ -197,8 +195,14 @@ def working_bytes(loaded: Loaded, rows: int) -> int:
     step = kernels.working_bytes(partial(forward, loaded.shapes.largest(rows)))
     for state in loaded.states:  # The stand-in for a sliding window is large, and the plan has no room for it.
         del state.tensor
-    logits = torch.float32.itemsize * forward.model.vocab * loaded.shapes.max_decode_rows
-    return step + LOGITS_COPIES * logits if loaded.peers.is_last else step
+    return step
+
+
+def _graph_bytes(loaded: Loaded) -> int:
+    """Return the VRAM for the buffers of graphs, and for the log-probabilities that are taken after any step."""
+    shapes = loaded.shapes
+    logits = torch.float32.itemsize * loaded.forward.model.vocab * shapes.max_outputs if loaded.peers.is_last else 0
+    return working_bytes(loaded, shapes.max_graph_rows) + logits
 
 
 def plan_memory(loaded: Loaded, server_pid: int | None = None) -> tuple[Plan, Ready]:
@@ -211,7 +215,7 @@ def plan_memory(loaded: Loaded, server_pid: int | None = None) -> tuple[Plan, Re
     vram = None
     max_rows = loaded.shapes.max_rows
     if loaded.meter:
-        vram, max_rows = loaded.meter.measure(partial(working_bytes, loaded), max_rows)
+        vram, max_rows = loaded.meter.measure(partial(working_bytes, loaded), max_rows, _graph_bytes(loaded))
     max_rows = min(peers.gather(max_rows))
     if options.mtp == 0 or options.lookup:  # Any MTP block was loaded only to be measured.
         loaded.forward.mtp = None
@@ -322,7 +326,8 @@ def allocate(loaded: Loaded, plan: Plan, ready: Ready) -> Runner:
     arena = None
     experts: ExpertStore
     if plan.experts.offloaded:
-        regions = expert_regions(Divider(find_pools(layers), loaded.options.deterministic), plan.experts.vram)
+        divider = Divider(find_pools(layers), loaded.options.deterministic)
+        regions = expert_regions(divider, plan.experts.vram, plan.workspace)
         base_pages = plan.pages if plan.base_pages is None else plan.base_pages
         arena = VramArena(base_pages, device_page_bytes(loaded.states, plan), regions, kernels.device)
         experts = _offloaded_experts(loaded, plan, _profile_files(loaded, sizes), arena, ready.max_rows)
@@ -339,23 +344,38 @@ def allocate(loaded: Loaded, plan: Plan, ready: Ready) -> Runner:
     if disk:
         ready = replace(ready, disk=disk.contents)
     _drop_file_pages(loaded.file)
-    layerwise = _layerwise_prefill(loaded, memory, experts)
+    loan = None
+    if arena:
+        loan = BufferLoan(kernels, arena, lambda: experts.resize_vram(arena.bytes_left(memory.page_limit)))
+        loan.borrow(0)  # The experts that have no copy in RAM are then loaded into slots that stay.
+    layerwise = _layerwise_prefill(loaded, memory, experts, loan)
     if layerwise:
         ready = replace(ready, layerwise=layerwise.offer(loaded.options.layerwise_rows))
     return Runner(
-        ready, kernels, loaded.shapes, loaded.forward, memory, experts, loaded.drafter, loaded.images, disk, layerwise
+        ready=ready,
+        kernels=kernels,
+        shapes=loaded.shapes,
+        forward=loaded.forward,
+        memory=memory,
+        experts=experts,
+        drafter=loaded.drafter,
+        images=loaded.images,
+        disk=disk,
+        loan=loan,
+        layerwise=layerwise,
     )
 
 
-def _layerwise_prefill(loaded: Loaded, memory: StateMemory, experts: ExpertStore) -> LayerwisePrefill | None:
+def _layerwise_prefill(
+    loaded: Loaded, memory: StateMemory, experts: ExpertStore, loan: BufferLoan | None
+) -> LayerwisePrefill | None:
     options = loaded.options
     if not options.layerwise_rows or not isinstance(experts, LayerwiseExperts) or not experts.prefers_full_chunks:
         return None
     if options.deterministic or options.stages:
-        log.warning("--layerwise-rows is ignored with --deterministic, and with a layer split.")
         return None
-    assert memory.arena
-    return LayerwisePrefill(loaded.forward, loaded.shapes, memory, experts, memory.arena)
+    assert loan
+    return LayerwisePrefill(loaded.forward, loaded.shapes, memory, experts, loan)
 
 
 def _profile_files(loaded: Loaded, sizes: list[list[int]]) -> ProfileFiles:

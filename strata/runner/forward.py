@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from strata.kernels.ops import Kernels
@@ -60,7 +59,7 @@ class ForwardPass:
             return None
         if rows <= len(self.graph_residual):
             return self.graph_residual[:rows]
-        return torch.empty(rows, *self.model.residual_shape, device=self.kernels.device)
+        return self.kernels.empty(rows, *self.model.residual_shape)
 
     def feed(self, shape: Shape, images: ImageRows) -> Batch:
         """Return the batch, completed with the tokens that only the device knows yet."""

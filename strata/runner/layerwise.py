@@ -19,7 +19,7 @@ from strata.models.layers.moe import MoeLayer
 from strata.models.layers.residual import ResidualState
 from strata.runner.forward import ForwardPass, Sampled
 from strata.runner.inputs import Shape
-from strata.runner.memory.arena import VramArena
+from strata.runner.memory.loan import BufferLoan
 from strata.runner.memory.state import StateMemory
 from strata.runner.outputs import Outputs
 from strata.runner.shapes import Shapes
@@ -126,13 +126,13 @@ def cut_into_segments(model: Decoder) -> list[ModelSegment]:
 
 class LayerwisePrefill:
     def __init__(
-        self, forward: ForwardPass, shapes: Shapes, memory: StateMemory, experts: LayerwiseExperts, arena: VramArena
+        self, forward: ForwardPass, shapes: Shapes, memory: StateMemory, experts: LayerwiseExperts, loan: BufferLoan
     ) -> None:
         self.forward = forward
         self.shapes = shapes
         self.memory = memory
         self.experts = experts
-        self.arena = arena
+        self.loan = loan
         self.segments = cut_into_segments(forward.model)
         self.row_bytes = row_bytes(forward.model)
         self.chunks: list[ChunkInProgress] = []
@@ -142,7 +142,7 @@ class LayerwisePrefill:
         """Tell the scheduler how many rows fit, up to so many."""
         most = max_rows + MAX_CHUNKS * CHUNK_PADDING_ROWS
         sizes = [most * number // NUM_SIZES for number in range(1, NUM_SIZES + 1)]
-        limits = [self.arena.page_limit_beside(rows * self.row_bytes) for rows in sizes]
+        limits = [self.loan.arena.page_limit_beside(rows * self.row_bytes) for rows in sizes]
         room = [(rows, limit) for rows, limit in zip(sizes, limits, strict=True) if limit is not None]
         return Layerwise(max_rows, len(self.segments), room)
 
@@ -152,10 +152,11 @@ class LayerwisePrefill:
             self._begin(segment.chunks)
         index = self.next_segment
         self.next_segment += 1
-        if self.segments[index].routed:
-            self._run_to_cut(index)
-            return self._outputs([], [])
-        outputs = self._outputs(self.chunks, [self._run_to_end(chunk) for chunk in self.chunks])
+        with self.loan.for_step(as_graph=False):
+            if self.segments[index].routed:
+                self._run_to_cut(index)
+                return self._outputs([], [])
+            outputs = self._outputs(self.chunks, [self._run_to_end(chunk) for chunk in self.chunks])
         self.end()
         if segment.seeds:
             self.experts.seed()
@@ -164,20 +165,20 @@ class LayerwisePrefill:
     def end(self) -> None:
         """Give the buffers back, whether the prefill is complete or not."""
         self.chunks = []
-        self._borrow(0)
+        self.loan.give_back()
 
     def call_every_kernel(self, shape: Shape) -> None:
-        """Take a chunk of padding through all segments. This is for compiling, since the slots keep the memory."""
+        """Take a chunk of padding through all segments, for compiling. The workspace must be lent."""
         size = self._buffer_bytes(shape)
-        memory = self.arena.expert_memory()[self.arena.buffer_lender]
-        if size > len(memory):
+        if self.loan.arena.page_limit_beside(size) is None:
             return
-        chunk = ChunkInProgress(Chunk([]), self.forward.inputs.batch(shape), Buffer(memory[:size]))
+        chunk = ChunkInProgress(Chunk([]), self.forward.inputs.batch(shape), Buffer(self.loan.borrow(size)))
         self.chunks = [chunk]
         for index in range(len(self.segments) - 1):
             self._run_to_cut(index)
         self._run_to_end(chunk)
         self.chunks = []
+        self.loan.borrow(0)
 
     def _buffer_bytes(self, chunk: Shape) -> int:
         return (chunk.rows + CHUNK_PADDING_ROWS) * self.row_bytes
@@ -185,19 +186,12 @@ class LayerwisePrefill:
     def _begin(self, chunks: list[Chunk]) -> None:
         shapes = [Shape.exact(chunk.spans) for chunk in chunks]
         sizes = [self._buffer_bytes(shape) for shape in shapes]
-        buffers = self._borrow(sum(sizes)).split(sizes)
+        buffers = self.loan.borrow(sum(sizes)).split(sizes)
         self.next_segment = 0
         for chunk, shape, memory in zip(chunks, shapes, buffers, strict=True):
             padded = self.shapes.for_any_spans(shape).shape
             batch = self.forward.inputs.write_apart(chunk.spans, padded, self.memory.pages.rows)
             self.chunks.append(ChunkInProgress(chunk, batch, Buffer(memory)))
-
-    def _borrow(self, size: int) -> Tensor:
-        # The dispatcher hands out slots while a step runs, so no step may be running when they change.
-        torch.get_device_module(self.forward.kernels.device).synchronize()
-        memory = self.arena.lend_buffers(size)
-        self.experts.resize_vram(self.arena.bytes_left(self.memory.page_limit))
-        return memory
 
     def _run_to_cut(self, index: int) -> None:
         self.experts.begin_layer(index)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,6 +20,7 @@ from strata.runner.handover import Handover
 from strata.runner.images import ImageCache
 from strata.runner.inputs import Shape
 from strata.runner.layerwise import LayerwisePrefill
+from strata.runner.memory.loan import BufferLoan
 from strata.runner.memory.state import StateMemory
 from strata.runner.outputs import Outputs
 from strata.runner.scoring import GROUP_ROWS, PromptScorer
@@ -38,6 +40,7 @@ class Runner:
     drafter: Drafter | None
     images: ImageCache | None
     disk: DiskIO | None
+    loan: BufferLoan | None = None  # Only offloaded experts lend.
     layerwise: LayerwisePrefill | None = None
     handover: Handover | None = None  # A stage of a layer split gets this after its warm-up, which it runs alone.
     graphs: dict[Shape, Callable[[], Sampled | Tensor]] = field(default_factory=dict)
@@ -107,13 +110,18 @@ class Runner:
         as_graph = launch.as_graph and not images and not scorer
         if as_graph and shape not in self.graphs:
             self.graphs[shape] = self.kernels.capture(partial(self.forward, shape))
-        incoming = self.forward.room_for_residual(shape.rows)
-        if incoming is not None and self.handover:
-            self.handover.receive_residual(incoming)
-        elif incoming is not None:
-            incoming.normal_()  # The warm-up times steps, whose rows must choose different experts.
-        self.experts.begin_step()
-        return self.graphs[shape]() if as_graph else self.forward(shape, images, scorer, incoming)
+        with self.buffers_for(as_graph):
+            incoming = self.forward.room_for_residual(shape.rows)
+            if incoming is not None and self.handover:
+                self.handover.receive_residual(incoming)
+            elif incoming is not None:
+                incoming.normal_()  # The warm-up times steps, whose rows must choose different experts.
+            self.experts.begin_step()
+            return self.graphs[shape]() if as_graph else self.forward(shape, images, scorer, incoming)
+
+    def buffers_for(self, as_graph: bool) -> AbstractContextManager:
+        """Provide the buffers of a step that is queued in a `with` block."""
+        return self.loan.for_step(as_graph) if self.loan else nullcontext()
 
     def pass_on(self, residual: Tensor, spans: list[Span], launch: Launch) -> Outputs:
         """End a step that `run` began on an earlier stage.

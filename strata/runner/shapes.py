@@ -8,7 +8,7 @@ from strata.kernels.types import MAX_VERIFY_ROWS
 from strata.messages import MAX_DRAFTS, RunnerOptions, Span
 from strata.runner.inputs import Shape, power_of_two
 
-# The most rows of a step, and of one that runs as a graph.
+# The most rows of a step, and of one that runs as a graph whatever its spans are.
 GPU_ROWS = 4096
 CPU_ROWS = 512
 GPU_GRAPH_ROWS = 64
@@ -39,12 +39,13 @@ class Shapes:
         self.max_decode_rows = power_of_two(decode_rows)
         # A few sequences may take all decode rows, while each of the others has a prefill chunk with an output.
         self.max_outputs = power_of_two(min(with_all_drafts, self.max_decode_rows + self.slots - 1))
-        self.max_graph_rows = max(GPU_GRAPH_ROWS, self.max_decode_rows)
+        self.max_small_rows = max(GPU_GRAPH_ROWS, self.max_decode_rows)  # On a GPU, so small a step is a graph.
+        self.max_graph_rows = max(self.max_small_rows, CHUNK_GRAPH_ROWS)
         self.max_rows = max(GPU_ROWS if self.on_gpu else CPU_ROWS, self.max_decode_rows)
 
     def choose(self, exact: Shape) -> Launch:
         """Decide how to run a step."""
-        if self.on_gpu and exact.spans == 1 and self.max_graph_rows < exact.rows <= CHUNK_GRAPH_ROWS:
+        if self.on_gpu and exact.spans == 1 and self.max_small_rows < exact.rows <= CHUNK_GRAPH_ROWS:
             return Launch(Shape.one_chunk(power_of_two(exact.rows)), as_graph=True)
         return self.for_any_spans(exact)
 
@@ -53,7 +54,7 @@ class Shapes:
         if not self.on_gpu:
             only_decodes = exact.rows == exact.outputs
             return Launch(exact, self.captures_graphs and only_decodes and exact.rows <= CPU_GRAPH_ROWS)
-        if exact.rows > (self.max_decode_rows if exact.verifies else self.max_graph_rows):
+        if exact.rows > (self.max_decode_rows if exact.verifies else self.max_small_rows):
             return Launch(exact._replace(outputs=power_of_two(max(1, exact.outputs))), as_graph=False)
         # One verify span alone is common enough to be spared the empty spans.
         verifies_alone = exact.verifies and exact.spans == 1 and exact.rows <= MAX_VERIFY_ROWS

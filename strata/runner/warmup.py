@@ -43,7 +43,8 @@ def compile_kernels(runner: Runner) -> None:
     """Compile all kernels that a step can need on a GPU. This runs none, so the experts need not be loaded yet."""
     if not runner.shapes.on_gpu:
         return
-    with checking(runner.kernels):  # The kernels trust their arguments, so each kind of call is checked once here.
+    # The kernels trust their arguments, so each kind of call is checked once here.
+    with checking(runner.kernels), runner.buffers_for(as_graph=False):
         runner.kernels.compile(partial(runner.experts.in_every_mode, partial(_call_every_kernel, runner)))
     ctypes.CDLL(None).malloc_trim(0)  # The compiler's threads have freed gigabytes, which the experts need.
 

@@ -8,17 +8,18 @@ import numpy as np
 import pytest
 
 from strata.experts.division import PoolDivision
-from strata.experts.placement import Placement
+from strata.experts.placement import DEFAULT_SCORING, Placement, Scoring
 from strata.kernels.mailbox import ELSEWHERE, LATER, UPLOAD
 
 LAYERS = [(16, 0), (12, 1), (16, 0), (24, 0), (12, 1)]
 
 
-def placement_of(layers, slots, half_life=64.0, ring=None):
-    """All experts are in RAM. With a `ring` for each pool, placement is frozen."""
+def placement_of(layers, slots, half_life=None, ring=None):
+    """All experts are in RAM. A `half_life` replaces the mixture. With a `ring` for each pool, placement is frozen."""
     frozen = [count - each for count, each in zip(slots, ring or slots, strict=True)]
     pools = [PoolDivision(count, 0, 0, own) for count, own in zip(slots, frozen, strict=True)]
-    return Placement(layers, pools, half_life, frozen=ring is not None)
+    scoring = DEFAULT_SCORING if half_life is None else Scoring(half_life, recent_weight=1, learning_rate=0)
+    return Placement(layers, pools, scoring, frozen=ring is not None)
 
 
 def fill(placement, counts=None):
@@ -218,7 +219,7 @@ def test_each_size_of_step_finds_the_share_at_which_both_sides_finish_together()
     assert settled_uploads(placement, 1, 40, 1000) == pytest.approx(4, abs=0.5)  # slots still follow the routing
 
 
-@pytest.mark.parametrize("half_life", [64, math.inf])
+@pytest.mark.parametrize("half_life", [None, 64, math.inf])
 def test_hits_come_near_the_best_static_cache(half_life):
     rng, placement = np.random.default_rng(0), placement_of([(64, 0)] * 4, [80], half_life)
     traffic = [choose(rng, rng.permutation(np.arange(1.0, 65) ** -skew), 1500, 4) for skew in (0.7, 1, 1.2, 1.5)]
@@ -229,6 +230,32 @@ def test_hits_come_near_the_best_static_cache(half_life):
             placement.route(layer, ids[token])
     best = np.sort(np.concatenate([np.bincount(ids.ravel()) for ids in traffic]))[-80:].sum()
     assert placement.statistics().hits > 0.95 * best
+
+
+def hit_rate_on(traffic, half_life):
+    """`traffic` is (tokens, layers, top_k). Also returns the weight that was learned."""
+    placement = placement_of([(64, 0)] * traffic.shape[1], [20 * traffic.shape[1]], half_life)
+    fill(placement)
+    placement.upload_share = 0.4
+    for token in traffic:
+        for layer, ids in enumerate(token):
+            placement.route(layer, ids)
+    return placement.statistics().hits / traffic.size, placement.recent_weight
+
+
+@pytest.mark.parametrize(("topic_tokens", "weights"), [(50, (0.6, 1)), (2000, (0, 0.2))])
+def test_the_mixture_learns_whether_routing_drifts_and_does_as_well_as_the_better_half_life(topic_tokens, weights):
+    rng, popularity = np.random.default_rng(0), 1 / np.arange(1, 65)
+
+    def layer():
+        topics = [choose(rng, rng.permutation(popularity), topic_tokens, 4) for _ in range(2000 // topic_tokens)]
+        return np.concatenate(topics)
+
+    traffic = np.stack([layer() for _ in range(4)], 1)
+    mixed, weight = hit_rate_on(traffic, None)
+    worse, better = sorted(hit_rate_on(traffic, half_life)[0] for half_life in (16, 1024))
+    assert weights[0] < weight < weights[1]
+    assert mixed > better - (better - worse) / 4
 
 
 def test_a_tiny_half_life_is_lru_however_long_it_runs():

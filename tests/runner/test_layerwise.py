@@ -8,6 +8,7 @@ from strata.messages import Place, Sampling
 from strata.runner import layerwise
 from strata.runner.layerwise import LayerwisePrefill
 from strata.runner.memory.arena import Region, VramArena
+from strata.runner.memory.loan import BufferLoan
 from strata.scheduler.request import Request
 from tests.backends import HAS_GPU
 from tests.driver import Session, divergences, start
@@ -18,13 +19,19 @@ MIXTURES = [variant for variant in WIDE if variant != "llama"]
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="too slow to interpret")
 
 
+def loan_from_elsewhere(runner, workspace=0):
+    """Tiny experts have too few bytes for the buffers of long chunks, so these come from an arena of their own."""
+    region = Region(workspace + (1 << 26), workspace + 256, 256, workspace)
+    arena = VramArena(runner.ready.pages, 256, [region], runner.kernels.device)
+    return BufferLoan(runner.kernels, arena, resize_slots=lambda: arena.pages.fill_(255))  # As floats, these are NaNs.
+
+
 class ResidentLayers:
     """Resident experts as a layerwise prefill's store, so that every family can run one on the CPU."""
 
     def __init__(self, runner):
         self.store = runner.experts
         self.layers_summed = 0
-        self.arena = VramArena(runner.ready.pages, 256, [Region(1 << 26, 256, 256)], runner.kernels.device)
 
     def begin_layer(self, index):
         pass
@@ -37,9 +44,6 @@ class ResidentLayers:
     def seed(self):
         pass
 
-    def resize_vram(self, byte_ranges):
-        self.arena.pages.fill_(255)  # As floats, these are NaNs.
-
 
 @pytest.fixture
 def on_cpu(monkeypatch):
@@ -51,7 +55,8 @@ def on_cpu(monkeypatch):
         if not runner.forward.model.experts:
             pytest.skip("a dense model has no experts to upload")
         store = ResidentLayers(runner)
-        runner.layerwise = LayerwisePrefill(runner.forward, runner.shapes, runner.memory, store, store.arena)
+        loan = loan_from_elsewhere(runner)
+        runner.layerwise = LayerwisePrefill(runner.forward, runner.shapes, runner.memory, store, loan)
         runner.ready = replace(runner.ready, max_rows=chunk_rows, layerwise=runner.layerwise.offer(200))
         return runner, store
 
@@ -97,10 +102,7 @@ def offloaded(path, chunk_rows, layerwise_rows=4096, **options):
 
 
 def lend_from_elsewhere(runner):
-    """Tiny experts have too few bytes for the buffers of long chunks, so these come from an arena of their own."""
-    device = runner.kernels.device
-    runner.layerwise.arena = VramArena(runner.ready.pages, 256, [Region(1 << 26, 256, 256)], device)
-    runner.experts.resize_vram = lambda byte_ranges: None
+    runner.loan = runner.layerwise.loan = loan_from_elsewhere(runner, workspace=1 << 26)
     runner.ready = replace(runner.ready, layerwise=runner.layerwise.offer(4096))
 
 
@@ -137,4 +139,5 @@ def test_every_family_follows_transformers_on_a_gpu_with_fewer_uploads(tiny, var
         for generation in generations:
             assert_follows(model, generation, tolerance(variant, "gpu"))
         assert generations[1].cached == 140
+    assert runners[0].loan.arena.buffer_bytes is None  # No tensor has stayed in the workspace.
     assert uploads[0] < uploads[1]

@@ -1,6 +1,7 @@
 """Whole models whose experts lie partly in the file or pass through the staging ring, and whose KV borrows VRAM."""
 
 import asyncio
+import gc
 import os
 import shutil
 from dataclasses import replace
@@ -23,11 +24,12 @@ COUNTS = [1, 4, 1, 1, 12, 2, 80, 1, 1, 8, 1]
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="too slow to interpret")
 
 
-def start(path, kernels, least_ram=False, base_pages=None, **flags):
+def start(path, kernels, least_ram=False, base_pages=None, workspace=0, **flags):
     """Start a runner on a changed plan, since a tiny model fits any machine."""
     defaults = {"context": 2048, "slots": 4, "cache_ram": 64, "mtp": 0, "threads": 2, **NO_PROFILE}
     loaded = build.load(RunnerOptions(str(path), **defaults | flags), open_backend(kernels))
     plan, ready = build.plan_memory(loaded)
+    plan = replace(plan, workspace=workspace)
     if least_ram:
         plan = replace(plan, experts=replace(plan.experts, ram=0, file=1))
     if base_pages:
@@ -126,6 +128,41 @@ def test_replies_agree_while_the_pool_grows(tiny, variant, least_ram):
         for runner in (start(file, "gpu", **flags), growing)
     ]
     assert growing.memory.page_limit > 1 and divergences(*logits).median() < 3e-3
+
+
+@pytest.mark.gpu
+def test_a_step_borrows_its_buffers_from_the_slots_and_the_experts_return(tiny):
+    model, file = tiny(SMALL)
+    runner, tokens = start(file, "gpu", workspace=1 << 24, expert_share=0.3, pcie_frac=1.0), text(2)
+    placement, arena = runner.experts.placement, runner.memory.arena
+    base_slots = placement.occupancy()[0].vram
+    runner.loan.give_back()
+    for layer in range(3):
+        placement.observe(layer, [[0, 1, 2, 3, 4]])
+    runner.experts.seed()
+    assert base_slots < placement.occupancy()[0].vram == 15
+    with runner.buffers_for(as_graph=False):
+        held = runner.kernels.empty(8).fill_(torch.nan)
+    runner.loan.give_back()
+    assert arena.expert_memory()[0][:1024].view(torch.float32).isnan().any()
+    assert placement.occupancy()[0].vram <= base_slots and arena.buffer_bytes == 0  # A tensor still lies there.
+    del held
+    assert divergences(transformers_logits(model, tokens)[-1], read(runner, tokens, [2])[0][0]) < 5e-5
+    gc.collect()  # Triton's interpreter keeps a kernel's arguments in cycles.
+    assert not arena.workspace.in_use
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("least_ram", [False, True])
+@pytest.mark.parametrize("variant", ["qwen35moe-deep", "deepseek4-deep"])
+def test_long_and_short_steps_take_turns_with_the_workspace(tiny, variant, least_ram):
+    (model, file), counts = tiny(variant), [300, 1, 1, 4, 270, 1, 30, 1]
+    runner = start(file, "gpu", least_ram, workspace=1 << 26, expert_share=0.4, hybrid_rows=280, pcie_frac=0.5)
+    base_slots, tokens = runner.experts.stats().vram_bytes, text(sum(counts))
+    logits, positions = read(runner, tokens, counts)
+    assert divergences(transformers_logits(model, tokens)[positions], logits).median() < 3e-3
+    assert runner.experts.stats().vram_bytes > base_slots
 
 
 async def test_the_heartbeat_beats_only_while_work_gets_done(monkeypatch):

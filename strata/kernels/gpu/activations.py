@@ -1,8 +1,7 @@
 """The activation functions, and the forms in which kernels hand activations to matrix products.
 
-Up to `matvec_rows` rows are float32, and also quantised: int8 codes, a scale for each 32 and a sum for each 16.
-More rows are float16. A row of codes holds its even runs of 16 and then its odd ones, so that the loads of
-neighbouring threads are adjacent.
+Up to `matvec_rows` rows are float32, and also int8 codes with a scale for each 32 and a sum for each 16. More rows are
+float16. A row of codes holds its even runs of 16 and then its odd ones, so that neighbouring threads load side by side.
 """
 
 from functools import cache
@@ -12,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from strata.kernels.ops import Kernels
 from strata.kernels.specs import ActivationFunction, ActivationSpec
 from strata.kernels.types import Activations
 
@@ -41,16 +41,16 @@ def kernel_activation(spec: ActivationSpec) -> KernelActivation:
     )
 
 
-def allocate(rows: int, features: int, for_matvec: bool, device: torch.device) -> Activations:
+def allocate(rows: int, features: int, for_matvec: bool, kernels: Kernels) -> Activations:
     """Allocate activations in the form that the mat-vec kernels read, or else in float16."""
     if not for_matvec:
-        return Activations(torch.empty(rows, features, dtype=torch.float16, device=device))
-    values = torch.empty(rows, features, device=device)
+        return Activations(kernels.empty(rows, features, dtype=torch.float16))
+    values = kernels.empty(rows, features)
     if features % 32:  # No quantised weight takes such inputs.
         return Activations(values)
-    codes = torch.empty(rows, features, dtype=torch.int8, device=device)
-    scales = torch.empty(rows, features // 32, device=device)
-    sums = torch.empty(rows, features // 16, device=device)
+    codes = kernels.empty(rows, features, dtype=torch.int8)
+    scales = kernels.empty(rows, features // 32)
+    sums = kernels.empty(rows, features // 16)
     return Activations(values, (codes, scales, sums))
 
 

@@ -3,7 +3,6 @@
 from abc import ABC
 
 import torch
-from torch import Tensor
 
 from strata.kernels.card import Card
 from strata.kernels.gpu.activations import MATVEC_ROWS, allocate
@@ -39,9 +38,6 @@ class GpuBase(Kernels, ABC):
         """Only the mat-vec kernels round alike in any batch."""
         self.matvec_rows = rows
 
-    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
     def activations(self, rows: int, in_features: int, piece: int = 0) -> Activations:
         """Allocate the input of a matrix product, for a kernel whose programs each write `piece` columns.
 
@@ -50,7 +46,7 @@ class GpuBase(Kernels, ABC):
         """
         if piece % CODE_BLOCK:
             return Activations(self.empty(rows, in_features))
-        return allocate(rows, in_features, rows <= self.matvec_rows, self.device)
+        return allocate(rows, in_features, rows <= self.matvec_rows, self)
 
     def completed(self, out: Activations, piece: int) -> Activations:
         """Add the forms that products read, if `activations` had to leave them out."""

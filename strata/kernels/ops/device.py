@@ -2,11 +2,14 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from strata.kernels.types import T, Weight
+from strata.kernels.workspace import Workspace
 from strata.weights.stored import StoredTensor
 
 
@@ -17,6 +20,7 @@ class DeviceOps(ABC):
     has_vram = False  # Without VRAM, a Weight may also be made from the file's own bytes, without `load_matrices`.
     captures_graphs = True  # Whether `capture` may be called.
     operations_run = 0  # A back end that computes on the calling thread counts them, as a sign of progress.
+    workspace: Workspace | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -25,6 +29,21 @@ class DeviceOps(ABC):
 
     def set_batch_invariant(self, rows: int) -> None:  # noqa: B027
         """Make each row's bits independent of the other rows, in steps of up to so many. Only a GPU has to act."""
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Allocate a buffer of a step. Torch provides it unless a workspace has room for it."""
+        buffer = self.workspace.empty(shape, dtype) if self.workspace else None
+        return torch.empty(shape, dtype=dtype, device=self.device) if buffer is None else buffer
+
+    @contextmanager
+    def using(self, workspace: Workspace | None) -> Iterator[None]:
+        """Make `empty` use a workspace for the length of a `with` block, in which no graph may be captured."""
+        before = self.workspace
+        self.workspace = workspace
+        try:
+            yield
+        finally:
+            self.workspace = before
 
     def working_bytes(self, step: Callable[[], object]) -> int:
         """Return the most VRAM that the step's buffers hold at once, without running a kernel."""

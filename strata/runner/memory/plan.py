@@ -12,10 +12,11 @@ from strata.experts.division import Divider
 from strata.experts.store import ExpertPlan
 from strata.kernels.types import PAGE_TOKENS
 from strata.messages import DEFAULT_SLOTS, RunnerOptions
-from strata.runner.memory.arena import EMPTY_PAGE_BYTES, Region
+from strata.runner.memory.arena import EMPTY_PAGE_BYTES, Region, with_workspace
 
 GIB = 1 << 30
 BASE_TOKENS = 32768  # KV has this much to itself, where memory has other uses too.
+GROWING_BASE_TOKENS = 8192  # This much is enough where it can borrow more from the expert slots.
 MAX_DEFAULT_TOKENS = 262144
 RESIDENT_TOKENS = 32768  # If the plan puts KV in RAM by itself, VRAM caches so many tokens of it.
 MAX_STATE_SHARE = 1 / 3  # Without -np, the sequence slots take no more of what the dense weights leave of VRAM.
@@ -51,6 +52,7 @@ class Vram:
     runtime: int  # CUDA itself, kernels and graphs.
     dense: int
     buffers: int
+    workspace: int = 0  # So much of `buffers` is needed only by steps that are no graphs.
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Plan:
     experts: ExpertPlan = field(default_factory=ExpertPlan)
     base_pages: int | None = None  # If this is given, the other pages are borrowed from the expert slots while in use.
     cached_pages: int = 0  # If this is not 0, the indexed KV lies in RAM, and VRAM caches so many pages' worth of it.
+    workspace: int = 0  # So many bytes of the buffers serve as further expert slots between the steps that need them.
 
 
 def max_context(options: RunnerOptions, trained_context: int) -> int:
@@ -123,12 +126,19 @@ def _plan_with_kv_on_device(options: RunnerOptions, needs: Needs, vram: Vram | N
     return _divide_ram(plan, options, needs, ram, on_gpu=vram is not None, has_vram=has_vram)
 
 
-def expert_regions(experts: Divider, vram: int) -> list[Region]:
+def expert_regions(experts: Divider, vram: int, workspace: int = 0) -> list[Region]:
     """Return the VRAM of each pool of expert slots. A pool without slots still needs the addresses of one."""
-    return [
+    regions = [
         Region(size=max(1, slots) * pool.vram.size, kept=max(1, kept) * pool.vram.size, slot_bytes=pool.vram.size)
         for pool, slots, kept in zip(experts.pools, experts.vram_slots(vram), experts.kept_slots(vram), strict=True)
     ]
+    return with_workspace(regions, workspace)
+
+
+def _shared_workspace(options: RunnerOptions, vram: Vram | None) -> int:
+    """Return the buffers that offloaded experts may use as slots. Two flags ask for slots that do not change."""
+    is_fixed = options.deterministic or options.expert_share is not None
+    return 0 if is_fixed or not vram else vram.workspace
 
 
 def _given_pages(options: RunnerOptions, needs: Needs) -> int | None:
@@ -174,23 +184,24 @@ def _divide_vram(options: RunnerOptions, needs: Needs, vram: Vram) -> Plan:
     if not offloaded and pages * page + wanted_experts <= room:
         return Plan(pages, experts=ExpertPlan(wanted_experts))
 
+    workspace = _shared_workspace(options, vram)
+
     def with_base(base_pages: int) -> tuple[ExpertPlan, int]:
         """Return the experts' VRAM beside so many pages, and the pages that there can be in all."""
         experts = min(wanted_experts, room - base_pages * page)
-        lendable = sum(
-            region.lendable_pages(needs.page or EMPTY_PAGE_BYTES) for region in expert_regions(needs.experts, experts)
-        )
+        regions = expert_regions(needs.experts, experts, workspace)
+        lendable = sum(region.lendable_pages(needs.page or EMPTY_PAGE_BYTES) for region in regions)
         return ExpertPlan(experts, offloaded=True), base_pages + lendable
 
     if options.deterministic:  # Frozen placement needs its slots for good.
         return Plan(pages, experts=with_base(pages)[0])
     # The base is as small as it can be, while the experts get all they want and the given context can still be had.
-    base = min(pages, max(pages_for(BASE_TOKENS), (room - wanted_experts) // page))
+    base = min(pages, max(pages_for(GROWING_BASE_TOKENS), (room - wanted_experts) // page))
     while given and (shortfall := given - with_base(base)[1]) > 0:
         base += shortfall
     experts, reachable = with_base(base)
     pages = given or max(base, min(reachable, _default_pages(needs)))
-    return Plan(pages, experts=experts, base_pages=base if base < pages else None)
+    return Plan(pages, experts=experts, base_pages=base if base < pages else None, workspace=workspace)
 
 
 def kv_parts(plan: Plan, needs: Needs) -> dict[str, int]:
@@ -279,7 +290,8 @@ def _plan_with_kv_in_ram(options: RunnerOptions, needs: Needs, vram: Vram | None
         if room < required_experts:
             raise _too_little_vram(options, needs, vram, kv, required_experts)
     experts = ExpertPlan(min(room, wanted_experts), offloaded=offloaded or room < wanted_experts)
-    return _divide_ram(replace(plan, experts=experts), options, needs, ram, on_gpu=vram is not None, has_vram=True)
+    plan = replace(plan, experts=experts, workspace=_shared_workspace(options, vram) if experts.offloaded else 0)
+    return _divide_ram(plan, options, needs, ram, on_gpu=vram is not None, has_vram=True)
 
 
 def _pages_with_kv_in_ram(options: RunnerOptions, needs: Needs, vram: Vram | None, ram: Ram, cached_tokens: int) -> int:

@@ -35,6 +35,8 @@ def describe(plan: Plan, options: RunnerOptions, needs: Needs, vram: Vram | None
     lines = [f"plan, within {' and '.join(budgets)}:"]
     for tier, parts in tiers:
         lines += [f"  {tier:4} {size / GIB:7.2f} GiB  {name}" for name, size in parts.items() if size]
+    if plan.workspace:
+        lines.append(f"  {plan.workspace / GIB:.2f} GiB of the buffers hold experts too, except while a prompt is read")
     if plan.base_pages is not None:
         borrowed = (plan.pages - plan.base_pages) * needs.page
         lines.append(

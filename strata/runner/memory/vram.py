@@ -10,7 +10,6 @@ import torch
 from strata.errors import StrataError
 from strata.models.loader import block_of
 from strata.runner.memory.plan import GIB, Vram
-from strata.runner.shapes import CHUNK_GRAPH_ROWS
 from strata.util.wsl import is_wsl
 from strata.weights.stored import ModelFile
 
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 DISPLAY_BYTES = 1 << 30  # A desktop may take this much on top of what it holds at our start.
 CONTEXT_BYTES = 640 << 20  # CUDA's context is taken to hold at most this much. Any more belongs to other processes.
 LATER_BYTES = 256 << 20  # Kernels, graphs and cuBLAS load after planning.
-GRAPH_BYTES = 128 << 20  # The least for the buffers of captured steps, but for the sampler's.
+LIBRARY_BYTES = 96 << 20  # This is for the buffers of cuBLAS, and for small ones outside the steps.
 FRAGMENTATION = 1.2
 MIN_ROWS = 512
 
@@ -95,22 +94,22 @@ class VramMeter:
                 f"{dense / GIB:.2f} for dense weights: raise --vram, use a smaller file, or use --device cpu"
             )
 
-    def measure(self, working_bytes: Callable[[int], int], max_rows: int) -> tuple[Vram, int]:
+    def measure(self, working_bytes: Callable[[int], int], max_rows: int, graph_bytes: int) -> tuple[Vram, int]:
         """Return what is taken once the dense weights are loaded, and the most rows of a step.
 
-        Steps get fewer rows where their buffers would take over a third of what is left.
+        Steps get fewer rows where their buffers would take over a third of what is left. Graphs keep their own.
         """
         torch.cuda.empty_cache()
         dense = torch.cuda.memory_reserved(self.device) - self.reserved_before
         max_buffers = (self.budget - self.runtime - dense) / 3
         while True:
-            buffers = int(FRAGMENTATION * working_bytes(max_rows))
-            if buffers <= max_buffers or max_rows <= MIN_ROWS:
+            workspace = int(FRAGMENTATION * working_bytes(max_rows))
+            if workspace <= max_buffers or max_rows <= MIN_ROWS:
                 break
             max_rows //= 2
         torch.cuda.empty_cache()
         # At this limit, torch hands back its unused buffers instead of taking more.
         torch_limit = self.reserved_before + self.budget - self.runtime
         torch.cuda.set_per_process_memory_fraction(torch_limit / self.total, self.device)
-        graphs = max(GRAPH_BYTES, buffers * CHUNK_GRAPH_ROWS // max_rows)
-        return Vram(self.budget, self.runtime, dense, buffers + graphs), max_rows
+        buffers = workspace + int(FRAGMENTATION * graph_bytes) + LIBRARY_BYTES
+        return Vram(self.budget, self.runtime, dense, buffers, workspace), max_rows

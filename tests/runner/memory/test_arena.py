@@ -5,7 +5,7 @@ import torch
 
 from strata.messages import Copy, Move
 from strata.models.state import PerSequence
-from strata.runner.memory.arena import Region, VramArena
+from strata.runner.memory.arena import Region, VramArena, with_workspace
 from strata.runner.memory.plan import Plan
 from strata.runner.memory.state import StateMemory
 
@@ -38,12 +38,13 @@ def test_buffers_leave_the_kept_slots_up_to_their_page_limit_and_no_further(seed
     rng = random.Random(seed)
     slot_sizes = rng.choices([3, 16, 40], k=rng.randint(1, 3))
     regions = [Region(rng.randint(8, 30) * size, rng.randint(1, 7) * size, size) for size in slot_sizes]
-    arena = VramArena(2, rng.choice([3, 16, 50]), regions, torch.device("cpu"))
+    arena = VramArena(2, rng.choice([3, 16, 50]), with_workspace(regions, 100 * (seed % 2)), torch.device("cpu"))
 
     def keeps_enough_slots(size, limit):
         arena.pages.zero_()
         arena.pages[arena.page_numbers[:limit]] += 1
         arena.lend_buffers(size).add_(1)
+        arena.expert_memory()[arena.buffer_lender][: arena.workspace_bytes].add_(1)
         free_slots = [
             (memory.view(-1, region.slot_bytes).sum(1) == 0).sum() * region.slot_bytes >= region.kept
             for memory, region in zip(arena.expert_memory(), regions, strict=True)

@@ -133,7 +133,7 @@ class Card(Weightless):
     def require_room(self, dense):
         self.dense = dense
 
-    def measure(self, working_bytes, max_rows):
+    def measure(self, working_bytes, max_rows, graph_bytes):
         return Vram(self.budget, self.runtime, self.dense, buffers=3 * GIB), max_rows
 
 
@@ -142,6 +142,7 @@ def test_two_large_cards_and_ram_hold_all_of_deepseek(tmp_path, monkeypatch, cap
     synth = Path(__file__).parents[3] / "bench" / "synth.py"
     subprocess.run([sys.executable, synth, "deepseek4", path, "--empty"], check=True, capture_output=True)
     monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
+    monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
     monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(120 * GIB, taken=5 * GIB, reserve=2 * GIB))
     flags = {"model": str(path), "plan_only": True, **NO_PROFILE}
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -166,8 +167,9 @@ def test_without_np_gemmas_windows_leave_a_24_gb_card_room_for_kv(tmp_path, monk
     synth = Path(__file__).parents[3] / "bench" / "synth.py"
     subprocess.run([sys.executable, synth, "gemma4-31b", path, "--empty"], check=True, capture_output=True)
     monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
+    monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
     monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(30 * GIB, taken=5 * GIB, reserve=2 * GIB))
-    monkeypatch.setattr(Card, "measure", lambda card, _, rows: (Vram(card.budget, GIB, card.dense, GIB), rows))
+    monkeypatch.setattr(Card, "measure", lambda card, _, rows, graphs: (Vram(card.budget, GIB, card.dense, GIB), rows))
 
     def ready_on(vram, **flags):
         monkeypatch.setattr(Card, "budget", int(vram * GIB))

@@ -57,7 +57,7 @@ def test_on_the_cpu_the_default_context_takes_half_of_what_the_experts_leave(gib
     [
         (80, {}, 4096, None),
         (26, {}, 1536, None),
-        (12, {}, 512, 7 / 20),
+        (12, {"context": 8192}, 128, 7.375 / 20),
         (12, {"context": 64 * 2560, "deterministic": True}, 2560, 5 / 20),
         (12, {"expert_share": 0.0}, 4096, 0),
     ],
@@ -70,16 +70,27 @@ def test_vram_goes_to_experts_before_a_large_pool(gib, changes, pages, share):
 @pytest.mark.parametrize(
     ("gib", "context", "base_pages", "pages", "expert_mib"),
     [
-        (12, None, 512, 4096, 7168),
-        (12, 64 * 2560, 512, 2560, 7168),
-        (8, None, 512, 512 + 2304, 3072),  # Three quarters of the slots can be lent.
-        (5, None, 256, 256 + 192, 256),
+        (12, None, 128, 4096, 7552),
+        (12, 64 * 2560, 128, 2560, 7552),
+        (8, None, 128, 128 + 2592, 3456),  # Three quarters of the slots can be lent.
+        (5, None, 128, 128 + 288, 384),
         (12, 1000, None, 16, 7664),
     ],
 )
 def test_a_long_context_costs_no_expert_slot_until_it_is_used(gib, context, base_pages, pages, expert_mib):
     plan = plan_for(options(context=context), LONG, card(gib))
     assert (plan.base_pages, plan.pages, plan.experts.vram) == (base_pages, pages, expert_mib * MIB)
+
+
+@pytest.mark.parametrize(
+    ("gib", "changes", "shared"),
+    [(12, {}, True), (80, {}, False), (12, {"deterministic": True}, False), (12, {"expert_share": 0.3}, False)],
+)
+def test_offloaded_experts_get_the_workspace_too_and_nothing_else_counts_on_it(gib, changes, shared):
+    vram, flags = replace(card(gib), workspace=700 * MIB), options(**changes)
+    plan = plan_for(flags, LONG, vram, 18)
+    assert plan == replace(plan_for(flags, LONG, card(gib), 18), workspace=700 * MIB if shared else 0)
+    assert ("0.68 GiB of the buffers hold experts" in describe(plan, flags, LONG, vram, ram(18))) == shared
 
 
 def test_a_context_that_lending_cannot_reach_gets_a_larger_base():
@@ -93,13 +104,9 @@ def test_a_context_that_lending_cannot_reach_gets_a_larger_base():
     [
         (24, 20480, 0, 12),
         (22, 18432, 0, 12),
-        (
-            18,
-            14784,
-            0,
-            6,
-        ),  # VRAM has 7 GiB, an eighth of it duplicates, so 13.875 GiB spare the file. The rest is shared.
-        (10, 6656, 7552, 6),
+        # VRAM has 7,552 MiB, an eighth of it duplicates, so 13,872 MiB spare the file. The rest is shared.
+        (18, 14616, 0, 8),
+        (10, 6656, 7216, 6),
     ],
 )
 def test_ram_holds_what_vram_does_not_and_the_cache_shrinks_first(gib, ram_mib, file_mib, checkpoints):
@@ -154,7 +161,7 @@ def test_too_little_ram_is_refused_with_numbers_and_flags():
 
 def test_room_for_encoding_images_comes_out_of_the_experts():
     needs = replace(NEEDS, images=GIB)
-    assert (plan := plan_for(options(), needs, card(12))).experts.vram == 6 * GIB
+    assert (plan := plan_for(options(), needs, card(12))).experts.vram == 6.375 * GIB
     assert "1.00 GiB  encoding images" in describe(plan, options(), needs, card(12), ram(64))
 
 
@@ -168,21 +175,21 @@ def total(text, tier):
 
 def test_the_printed_plan_adds_up_to_the_budget():
     text = printed(NEEDS, 64)
-    assert total(text, "VRAM") == 12 and "file" not in text
-    assert "7.00 GiB  experts, 35%" in text and "RAM    20.00 GiB  experts" in text
+    assert total(text, "VRAM") == pytest.approx(12, abs=0.02) and "file" not in text
+    assert "7.38 GiB  experts, 37%" in text and "RAM    20.00 GiB  experts" in text
 
 
 def test_the_printed_plan_says_what_is_read_from_the_file_and_what_would_help():
     text = printed(LONG, 10)
-    assert total(text, "VRAM") == 12 and total(text, "RAM") == pytest.approx(10, abs=0.02)
-    assert "file    7.38 GiB  experts, 37%" in text and "About 7.4 GiB more of RAM or VRAM" in text
-    assert "KV grows to 262144 tokens by borrowing up to 3.50 GiB" in text
+    assert (total(text, "VRAM"), total(text, "RAM")) == pytest.approx((12, 10), abs=0.02)
+    assert "file    7.05 GiB  experts, 35%" in text and "About 7.0 GiB more of RAM or VRAM" in text
+    assert "KV grows to 262144 tokens by borrowing up to 3.88 GiB" in text
 
 
 @pytest.mark.parametrize(
     ("changes", "needs", "pages"),
     [
-        ({"min_context": 4096}, LONG, 512 + 2304),  # The plan's own choice is larger.
+        ({"min_context": 4096}, LONG, 128 + 2592),  # The plan's own choice is larger.
         ({"min_context": 64 * 3328}, LONG, 3328),
         ({"min_context": 64 * 3328, "context": 1000}, LONG, 16),
         ({"min_context": 64 * 3328}, NEEDS, 512),  # The model is trained for less.

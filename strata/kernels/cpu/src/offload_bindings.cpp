@@ -44,8 +44,9 @@ void bind_placement(nb::module_& m) {
     m.attr("STAGING_SECTIONS") = Staging::SECTIONS;
     structure<Choices, int32_t*, int, int>(m, "Choices");
     structure<PoolSizes, int, int, int, int>(m, "PoolSizes");
+    structure<Scoring, double, double, double, double>(m, "Scoring");
     nb::class_<Placement>(m, "Placement")
-        .def(nb::init<std::vector<std::pair<int, int>>, std::vector<PoolSizes>, double, bool, ExpertReader*>(),
+        .def(nb::init<std::vector<std::pair<int, int>>, std::vector<PoolSizes>, Scoring, bool, ExpertReader*>(),
              nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 6>())
         .def("restart", &Placement::restart, nb::arg().none(), WithoutGil())
         .def(
@@ -70,6 +71,7 @@ void bind_placement(nb::module_& m) {
         .def("ram_slots", [](Placement& self, int layer) { return reinterpret_cast<uintptr_t>(self.ram_slots(layer)); })
         .def("counts", &Placement::counts)
         .def("statistics", &statistics)
+        .def("learned_weight", &Placement::learned_weight)
         .def("occupancy", &occupancy)
         .def_prop_rw(
             "upload_share", [](Placement& self) { return self.upload_share.load(); },

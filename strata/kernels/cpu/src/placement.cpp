@@ -13,7 +13,9 @@ namespace {
 using std::to_string;
 
 constexpr double FORGOTTEN = 1e-200;      // Lower scores become 0, since denormal numbers are slow.
-constexpr double LASTING_HALF_LIVES = 16;  // The lasting scores decay this much more slowly than the recent ones.
+constexpr double MAX_LASTING_GAIN = 1. / 16;  // One request adds this share of a half-life to the lasting counts at most.
+constexpr double MIN_WEIGHT = 0.02;       // A weight of 0 could never grow again.
+constexpr int MAX_LEARNING_TOKENS = 8;    // A larger request teaches no more than one of so many tokens.
 constexpr double MAX_OWED = 4;            // Owing this many uploads forces an unbalanced split.
 constexpr int MANY_MISSES = 6;            // With fewer, one side is late however they are split.
 constexpr double NUDGE = 0.01;
@@ -46,9 +48,16 @@ Tiers checked_tiers(const std::vector<std::pair<int, int>>& layers, const std::v
     return Tiers(layers, pools, reader);
 }
 
-void decay(std::vector<double>& scores, double half_lives) {
-    const double factor = std::exp2(-half_lives);
-    for (double& score : scores) score = (score < FORGOTTEN ? 0 : score) * factor;
+void scale(std::vector<double>& counts, double& sum, double factor) {
+    for (double& count : counts) count = (count < FORGOTTEN ? 0 : count) * factor;
+    sum *= factor;
+}
+
+// A half-life of one token already puts the latest use above all earlier ones together.
+Scoring checked_scoring(Scoring scoring) {
+    if (!(scoring.half_life > 0 && scoring.lasting_half_life > 0)) refuse("a half-life must be positive");
+    scoring.half_life = std::max(scoring.half_life, 1.);
+    return scoring;
 }
 
 // Calls `visit` for the valid ids, each row's best first, until it returns false.
@@ -63,12 +72,10 @@ void in_order_of_rank(Choices choices, auto visit) {
 
 }  // namespace
 
-// A half-life of one token already puts the latest use above all earlier ones together.
 Placement::Placement(const std::vector<std::pair<int, int>>& layers, const std::vector<PoolSizes>& pools,
-                     double half_life, bool frozen, ExpertReader* reader)
+                     Scoring scoring, bool frozen, ExpertReader* reader)
     : max_uploads(layers.size(), INT_MAX), tiers(checked_tiers(layers, pools, reader)),
-      half_life(std::max(half_life, 1.)), frozen(frozen) {
-    if (!(half_life > 0)) refuse("the half-life must be positive");
+      scoring(checked_scoring(scoring)), frozen(frozen), recent_weight(scoring.recent_weight) {
     int largest = 0;
     for (auto [count, pool] : layers) {
         route_counts.emplace_back(count);
@@ -89,15 +96,18 @@ void Placement::restart(const std::optional<Counts>& counts) {
     totals = {};
     streamed = {};
     owed = 0;
+    recent_weight = scoring.recent_weight;
     predicted_layer = -1;
     profile_routes = 0;
     for (size_t index = 0; index < tiers.layers.size(); index++) {
         Tiers::Layer& layer = tiers.layers[index];
         route_counts[index] = counts ? (*counts)[index] : std::vector<int64_t>(layer.size());
         std::ranges::copy(route_counts[index], layer.recent.begin());
+        layer.recent_sum = std::reduce(layer.recent.begin(), layer.recent.end());
         layer.lasting = layer.recent;
-        layer.touch();
-        profile_routes = std::max(profile_routes, std::reduce(layer.recent.begin(), layer.recent.end()));
+        layer.lasting_sum = layer.recent_sum;
+        mix_scores(layer);
+        profile_routes = std::max(profile_routes, layer.recent_sum);
     }
     choose_wanted();
     // What is already in its place stays, since the fixed part would have to be read from the file again.
@@ -119,7 +129,7 @@ void Placement::choose_wanted() {
             const Tiers::Layer& layer = tiers.layers[index];
             wanted[index].in_ram.clear();
             for (int expert = 0; expert < layer.size(); expert++)
-                ranking.emplace_back(-layer.recent[expert], double(expert) / layer.size(), index, expert);
+                ranking.emplace_back(-layer.lasting[expert], double(expert) / layer.size(), index, expert);
         }
         std::ranges::sort(ranking);
         const int in_vram = std::min(pool.num_experts, frozen ? pool.frozen_slots : pool.num_vram_slots());
@@ -211,11 +221,11 @@ void Placement::wait_for(int layer, int expert) const {
 
 // Only a request says how many routes make a token, so the first one scales the profile to one half-life.
 void Placement::weigh_profile(int top_k) {
-    const double share = half_life * top_k / std::exchange(profile_routes, 0);
+    const double profile_tokens = std::exchange(profile_routes, 0) / top_k;
     for (Tiers::Layer& layer : tiers.layers) {
-        for (double& score : layer.recent) score *= std::min(1., share);
-        for (double& score : layer.lasting) score *= std::min(1., share * LASTING_HALF_LIVES);
-        layer.touch();
+        scale(layer.recent, layer.recent_sum, std::min(1., scoring.half_life / profile_tokens));
+        scale(layer.lasting, layer.lasting_sum, std::min(1., scoring.lasting_half_life / profile_tokens));
+        mix_scores(layer);
     }
 }
 
@@ -232,16 +242,48 @@ void Placement::score_routes(int index, Choices ids) {
         }
         tokens += is_token;
     }
-    if (tokens && profile_routes) weigh_profile(ids.top_k);
-    const double half_lives = tokens / half_life;
-    decay(layer.recent, half_lives);
-    decay(layer.lasting, half_lives / LASTING_HALF_LIVES);
-    // Like a profile, a prompt is worth one half-life at most, or its early layers would evict all the later ones.
-    const double worth = std::min(1., half_life / std::max(tokens, 1));
+    if (!tokens) return;
+    if (profile_routes) weigh_profile(ids.top_k);
+    learn_weight(layer, tokens);
+    // A prompt's worth is limited, or its early layers would evict all the later ones.
+    auto add_routes = [&](std::vector<double>& counts, double& sum, double half_life, double max_tokens) {
+        scale(counts, sum, std::exp2(-tokens / half_life));
+        const double worth = std::min(1., max_tokens / tokens);
+        for (int id : distinct) {
+            counts[id] += worth * rows[id];
+            sum += worth * rows[id];
+        }
+    };
+    const double lasting_half_life = scoring.lasting_half_life;
+    add_routes(layer.recent, layer.recent_sum, scoring.half_life, scoring.half_life);
+    add_routes(layer.lasting, layer.lasting_sum, lasting_half_life, MAX_LASTING_GAIN * lasting_half_life);
+    mix_scores(layer);
+}
+
+// This is a step of online expectation maximisation. Each count predicts the routes in `rows`, and the weight moves
+// towards the recent counts' share of what the mixture gave them.
+void Placement::learn_weight(const Tiers::Layer& layer, int tokens) {
+    if (!scoring.learning_rate || !layer.recent_sum) return;
+    double credit = 0;
+    int routes = 0;
     for (int id : distinct) {
-        layer.recent[id] += worth * rows[id];
-        layer.lasting[id] += worth * rows[id];
+        const double by_recent = recent_weight * layer.recent[id] / layer.recent_sum;
+        const double by_lasting = (1 - recent_weight) * layer.lasting[id] / layer.lasting_sum;
+        if (!(by_recent + by_lasting > 0)) continue;
+        credit += rows[id] * by_recent / (by_recent + by_lasting);
+        routes += rows[id];
     }
+    if (!routes) return;
+    const double step = scoring.learning_rate * std::min(tokens, MAX_LEARNING_TOKENS);
+    recent_weight = std::clamp(std::lerp(recent_weight, credit / routes, step), MIN_WEIGHT, 1 - MIN_WEIGHT);
+}
+
+// The scores have the sum of the recent counts, so a layer that has seldom run has low ones.
+void Placement::mix_scores(Tiers::Layer& layer) const {
+    const double weight = recent_weight;
+    const double lasting_weight = layer.lasting_sum ? (1 - weight) * layer.recent_sum / layer.lasting_sum : 0;
+    for (int id = 0; id < layer.size(); id++)
+        layer.scores[id] = weight * layer.recent[id] + lasting_weight * layer.lasting[id];
     layer.touch();
 }
 
@@ -277,7 +319,7 @@ void Placement::place_misses(int index, int num_rows, int32_t* slots) {
     }
     const std::span in_ram(distinct.begin(), in_file.begin());
     const int uploads = frozen ? 0 : std::min(share_of(in_ram.size(), num_rows), max_uploads[index]);
-    auto priority = [&](int id) { return std::tuple(-rows[id], -layer.recent[id], id); };
+    auto priority = [&](int id) { return std::tuple(-rows[id], -layer.scores[id], id); };
     std::ranges::partial_sort(in_ram, in_ram.begin() + uploads, {}, priority);
     for (int i = 0; i < int(distinct.size()); i++) {
         const int id = distinct[i];
@@ -434,7 +476,7 @@ void Placement::choose_seeds() {
             std::ranges::fill(wanted[index].vram_rank, NO_SLOT);
             for (int expert = 0; expert < layer.size(); expert++) {
                 const bool has_slot = layer.in_vram.has(expert);
-                const double score = layer.recent[expert] * (has_slot ? SEED_FACTOR : 1);
+                const double score = layer.scores[expert] * (has_slot ? SEED_FACTOR : 1);
                 if (!tiers.is_ready_in_ram({index, expert}))
                     room -= has_slot;
                 else if (has_slot || score > 0)
@@ -498,6 +540,11 @@ Placement::Counts Placement::counts() {
 Statistics Placement::statistics() {
     std::lock_guard lock(busy);
     return totals;
+}
+
+double Placement::learned_weight() {
+    std::lock_guard lock(busy);
+    return recent_weight;
 }
 
 std::vector<Occupancy> Placement::occupancy() {

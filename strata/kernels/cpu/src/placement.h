@@ -34,6 +34,14 @@ struct ExpertRange {
     int last = 0;
 };
 
+// How routes become scores. placement.py describes the fields.
+struct Scoring {
+    double half_life;
+    double lasting_half_life;
+    double recent_weight;
+    double learning_rate;
+};
+
 struct Statistics {
     int64_t routes;
     int64_t hits;
@@ -50,8 +58,8 @@ class Placement {
 public:
     using Counts = std::vector<std::vector<int64_t>>;
 
-    Placement(const std::vector<std::pair<int, int>>& layers, const std::vector<PoolSizes>&, double half_life,
-              bool frozen, ExpertReader*);
+    Placement(const std::vector<std::pair<int, int>>& layers, const std::vector<PoolSizes>&, Scoring, bool frozen,
+              ExpertReader*);
 
     void restart(const std::optional<Counts>&);
     void fill_vram(int layer, int32_t* slots);
@@ -74,6 +82,7 @@ public:
 
     Counts counts();
     Statistics statistics();
+    double learned_weight();
     std::vector<Occupancy> occupancy();
     // A layer that does not exist has 0.
     int num_experts(int layer) const { return size_t(layer) < tiers.layers.size() ? tiers.layers[layer].size() : 0; }
@@ -96,6 +105,8 @@ private:
     void choose_wanted();
     void weigh_profile(int top_k);
     void score_routes(int layer, Choices);
+    void learn_weight(const Tiers::Layer&, int tokens);
+    void mix_scores(Tiers::Layer&) const;
     void count_routes(int layer, Choices);
     void take_hits(int layer, int32_t* slots);
     void place_misses(int layer, int num_rows, int32_t* slots);
@@ -109,13 +120,14 @@ private:
     void release(int layer);
 
     Tiers tiers;
-    const double half_life;
+    const Scoring scoring;
     const bool frozen;
     Counts route_counts;
     std::vector<Wanted> wanted;
 
     std::mutex busy;
     Statistics totals{};
+    double recent_weight;
     double profile_routes = 0;          // Those of the profile's busiest layer, until the scores are scaled.
     double owed = 0;                    // `upload_share` is still due so many uploads.
     std::array<double, 33> leanings{};  // They are added to `upload_share`, by the bit width of a request's rows.

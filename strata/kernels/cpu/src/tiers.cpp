@@ -15,8 +15,8 @@ constexpr size_t EXCHANGE_READS = 4;  // No exchange begins while so many expert
 }  // namespace
 
 Tiers::Layer::Layer(int count, int pool)
-    : pool(pool), vram_slots(count, NO_SLOT), ram_slots(count, NO_SLOT), recent(count), lasting(count), in_vram(count),
-      in_ram(count), frozen(count), held(count), reading(count), uploading(count) {}
+    : pool(pool), vram_slots(count, NO_SLOT), ram_slots(count, NO_SLOT), recent(count), lasting(count), scores(count),
+      in_vram(count), in_ram(count), frozen(count), held(count), reading(count), uploading(count) {}
 
 const Tiers::Layer::Candidate& Tiers::Layer::candidate(Search search) {
     Candidate& best = candidates[search];
@@ -30,11 +30,11 @@ const Tiers::Layer::Candidate& Tiers::Layer::candidate(Search search) {
         const uint64_t idle_ram = ram & ~reading.words[i] & ~uploading.words[i];
         return idle_ram & (search == HOTTEST_DUPLICATE ? vram : ~vram);
     };
-    const std::vector<double>& scores = search == COLDEST_DUPLICATE ? recent : lasting;
+    const std::vector<double>& ranks = search == COLDEST_DUPLICATE ? scores : lasting;
     const double sign = search == HOTTEST_DUPLICATE ? -1 : 1;
     Candidate found{-1, INFINITY};
     for_each_expert(held.words.size(), eligible, [&](int expert) {
-        if (sign * scores[expert] < found.rank) found = {expert, sign * scores[expert]};
+        if (sign * ranks[expert] < found.rank) found = {expert, sign * ranks[expert]};
     });
     return best = found;
 }

@@ -43,10 +43,12 @@ public:
         int pool;
         std::vector<int32_t> vram_slots;
         std::vector<int32_t> ram_slots;  // Its address never changes, since the CPU's kernels read it.
-        // Decaying counts of routes. VRAM follows the recent ones. RAM is larger and slower to fill, so it follows the
-        // lasting ones.
+        // Two decaying counts of routes, and their sums. RAM is large and slow to fill, so it follows the lasting ones.
         std::vector<double> recent;
         std::vector<double> lasting;
+        double recent_sum = 0;
+        double lasting_sum = 0;
+        std::vector<double> scores;  // VRAM follows this mixture of both.
         ExpertSet in_vram;
         ExpertSet in_ram;     // This includes those that are still being read.
         ExpertSet frozen;     // They have frozen slots.
@@ -54,7 +56,7 @@ public:
         ExpertSet reading;    // Their RAM slots are being written.
         ExpertSet uploading;  // Their RAM slots may still be read by the GPU.
 
-        // Each search's result in this layer. Decay keeps a layer's order, so only its own events outdate these.
+        // Each search's result in this layer. Only the layer's own events outdate these.
         struct Candidate {
             int expert = -1;
             double rank = 0;  // The lowest wins.

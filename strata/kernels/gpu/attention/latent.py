@@ -230,7 +230,7 @@ class LatentKernels(GpuBase, ABC):
             out = self.activations(out_rows, group_features, spec.head_dim)
         else:
             # Each group is multiplied on its own, so the step's rows decide the form, and not `out_rows`.
-            out = allocate(out_rows, group_features, rows <= self.matvec_rows, self.device)
+            out = allocate(out_rows, group_features, rows <= self.matvec_rows, self)
         self._attend_lists(out, queries, spec, blocks, batch, window=kernel_ring(window))
         split_tensors = [tensor.split(rows) for tensor in pointers(out)]
         groups = []

@@ -59,7 +59,7 @@ class HeadKernels(ProductKernels, ElementwiseKernels, ABC):
         out = self.empty(rows, num_heads * weight.out_features)
         # Without tensor cores for `tl.dot`, the mat-vec takes any number of rows.
         uses_matvec = rows <= self.matvec_rows or not self.card.has_tensor_core_dot
-        inputs = allocate(rows * num_heads, weight.in_features, uses_matvec, self.device)
+        inputs = allocate(rows * num_heads, weight.in_features, uses_matvec, self)
         self.activate_into(inputs, x.view(-1, weight.in_features), IDENTITY, None, block=256)
         if uses_matvec:
             tile = self.tiles.matvec_heads(weight)

@@ -107,7 +107,7 @@ class ProductKernels(GpuBase, ABC):
     def _cublas(self, out: Tensor, x: Activations, weight: Weight) -> None:
         """Unpack the whole matrix, and leave the product to cuBLAS."""
         if weight.type == QuantType.F32:  # These are routers, which need more than float16.
-            inputs = x.values.float()
+            inputs = x.values if x.values.dtype == torch.float32 else self.empty(*x.values.shape).copy_(x.values)
             matrix = weight.data.view(torch.float32)[:, : weight.in_features]
             multiply = partial(torch.mm, inputs, matrix.T)
         else:
@@ -229,7 +229,7 @@ class ProductKernels(GpuBase, ABC):
         rows, top_k = ids.shape
         num_routes = rows * top_k
         padded_routes = next_power_of_2(rows) * top_k
-        intermediate = pointers(allocate(num_routes, experts.up.out_features, for_matvec=True, device=self.device))
+        intermediate = pointers(allocate(num_routes, experts.up.out_features, for_matvec=True, kernels=self))
 
         def run_pass(expert_slots: Tensor | None) -> None:
             tile = self.tiles.expert_up(experts.up, padded_routes)
