@@ -17,7 +17,6 @@ from torch import Tensor
 
 from strata.kernels.pinned import NoRoom, pin
 from strata.kernels.types import Sequences
-from strata.runner.inputs import send
 from strata.runner.peers import Peers
 
 log = logging.getLogger(__name__)
@@ -104,6 +103,12 @@ class Handover:
             sequences.num_accepted,
             sequences.draft_tokens,
         )
+        sizes = [tensor.numel() for tensor in self.sampled]
+        # Each step waits for the device once, so the copies out of this are done before it is filled again.
+        self.received = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
+        parts = self.received.split(sizes)
+        self.received_parts = [part.view_as(tensor) for part, tensor in zip(parts, self.sampled, strict=True)]
+        self.expects_sampled = False  # A step has sampled, and this stage has not heard the result yet.
 
     def receive_residual(self, residual: Tensor) -> None:
         assert self.incoming
@@ -113,17 +118,25 @@ class Handover:
         assert self.outgoing
         self.outgoing.write(residual)
 
-    def share_sampled(self) -> None:
-        """Bring what the last stage has sampled and drafted to all others. All call this after a step that samples."""
-        if self.outgoing:
-            self.outgoing.wait_until_unread(0)
-            message = self.outgoing.wait()
-        else:
-            message = torch.cat([tensor.view(-1) for tensor in self.sampled]).cpu().numpy().tobytes()
+    def send_sampled(self) -> None:
+        """Send what the last stage has sampled and drafted back to the others."""
+        assert self.incoming
+        values = torch.cat([tensor.view(-1) for tensor in self.sampled]).cpu()
+        self.incoming.connection.send_bytes(values.numpy().tobytes())
+
+    def receive_sampled(self) -> None:
+        """Wait for it, if it is expected, and pass it on. All earlier stages must do so at the same point of a step."""
+        if not self.expects_sampled:
+            return
+        assert self.outgoing
+        self.expects_sampled = False
+        self.outgoing.wait_until_unread(0)
+        message = self.outgoing.wait()
         if self.incoming:
             self.incoming.connection.send_bytes(message)
-        if self.outgoing:
-            self._apply(np.frombuffer(message, np.int32))
+        self.received.numpy()[:] = np.frombuffer(message, np.int32)
+        for tensor, part in zip(self.sampled, self.received_parts, strict=True):
+            tensor.copy_(part, non_blocking=True)
 
     def take_seconds_waited(self) -> float:
         """Return how long this stage has waited for others since the last call."""
@@ -132,10 +145,3 @@ class Handover:
             seconds += ring.seconds_waited
             ring.seconds_waited = 0.0
         return seconds
-
-    def _apply(self, values: np.ndarray) -> None:
-        start = 0
-        for tensor in self.sampled:
-            end = start + tensor.numel()
-            send(tensor.view(-1), values[start:end])
-            start = end

@@ -99,7 +99,7 @@ class Runner:
             self.drafter.draft(spans)
         self.finish(outputs)
         if self.handover and any(span.sample for span in spans):
-            self.handover.share_sampled()
+            self.handover.send_sampled()
         return outputs
 
     def run(self, spans: list[Span], launch: Launch, scorer: PromptScorer | None = None) -> Sampled | Tensor:
@@ -112,6 +112,8 @@ class Runner:
             self.graphs[shape] = self.kernels.capture(partial(self.forward, shape))
         with self.buffers_for(as_graph):
             incoming = self.forward.room_for_residual(shape.rows)
+            if self.handover:
+                self.handover.receive_sampled()
             if incoming is not None and self.handover:
                 self.handover.receive_residual(incoming)
             elif incoming is not None:
@@ -126,14 +128,16 @@ class Runner:
     def pass_on(self, residual: Tensor, spans: list[Span], launch: Launch) -> Outputs:
         """End a step that `run` began on an earlier stage.
 
-        After a step that samples nothing, this returns while the later stages still work, so a prompt's chunks overlap.
+        Unless drafts are verified, this returns while the later stages still work. So a prompt's chunks overlap, and
+        the next decode step is prepared while its token is still being sampled.
         """
         torch.get_device_module(self.kernels.device).synchronize()
         self.experts.end_step()  # The CPU's workers stop spinning, since the next stage needs their cores.
         if self.handover:
             self.handover.send_residual(residual)
-            if any(span.sample for span in spans):
-                self.handover.share_sampled()
+            self.handover.expects_sampled = any(span.sample for span in spans)
+            if launch.shape.verifies:
+                self.handover.receive_sampled()
         if launch.shape.verifies and self.forward.model.uncommitted_states():
             self._commit(launch)
         return Outputs.empty(self.kernels.device)
