@@ -31,10 +31,19 @@ def unpaired(match):
     return "{" + " ".join(lines) + f" mov.b64 {result}, {{low0, high0}}; }}"
 
 
+def widened(match):
+    """Spell one of Blackwell's operations on halves and a float with conversions, which are exact."""
+    operation, half_type, (result, *halves, last) = match[1], match[2], match[3].split(",")
+    lines = [".reg .f32 wide<2>;", *(f"cvt.f32.{half_type} wide{i}, {half};" for i, half in enumerate(halves))]
+    operands = [result, *(f"wide{i}" for i in range(len(halves))), last]
+    return "{" + " ".join(lines) + f" {operation}.f32 {', '.join(operands)}; }}"
+
+
 def for_hopper(ptx):
     """Rewrite Blackwell's PTX without the few instructions that Hopper lacks."""
     ptx = re.sub(r"\.target sm_\w+", ".target sm_90a", ptx)
     ptx = re.sub(r"(\w+(?:\.rn)?(?:\.ftz)?)\.f32x2\s+([^;]+);", unpaired, ptx)
+    ptx = re.sub(r"\b((?:add|sub|fma)(?:\.rn)?)\.f32\.(b?f16)\s+([^;]+);", widened, ptx)
     three_inputs = r"((?:max|min)(?:\.\w+)*\.f32)\s+([^,;]+),([^,;]+),([^,;]+),([^,;]+);"
     return re.sub(three_inputs, r"{ .reg .b32 first; \1 first, \3, \4; \1 \2, first, \5; }", ptx)
 

@@ -195,9 +195,11 @@ def _divide_vram(options: RunnerOptions, needs: Needs, vram: Vram) -> Plan:
 
     if options.deterministic:  # Frozen placement needs its slots for good.
         return Plan(pages, experts=with_base(pages)[0])
-    # The base is as small as it can be, while the experts get all they want and the given context can still be had.
+    # The base is as small as it can be, while the experts get all they want and the context can still be had.
     base = min(pages, max(pages_for(GROWING_BASE_TOKENS), (room - wanted_experts) // page))
-    while given and (shortfall := given - with_base(base)[1]) > 0:
+    default_is_near = with_base(pages)[1] >= _default_pages(needs)  # A base of BASE_TOKENS would reach it.
+    goal = given or (_default_pages(needs) if default_is_near else 0)
+    while (shortfall := goal - with_base(base)[1]) > 0:
         base += shortfall
     experts, reachable = with_base(base)
     pages = given or max(base, min(reachable, _default_pages(needs)))

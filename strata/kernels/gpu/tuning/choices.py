@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from strata.kernels.codebooks import CODEBOOK_TYPES
 from strata.kernels.gpu.runtime.quick import cdiv, next_power_of_2
 from strata.kernels.types import Weight
 from strata.weights.stored import QuantType
@@ -85,6 +86,9 @@ def default(matrix: Matrix, rows: int) -> Choice:
     rows = min(rows, GROUP_ROWS)
     if matrix.out_features <= 64:
         return Choice("teams", 1, 1)
+    # Lookups in a codebook keep L1 busy, so these types gain from sharing x even with one row.
+    if rows == 1 and matrix.type.name in CODEBOOK_TYPES and matrix.out_features >= 2048:
+        return Choice("teams", 1, 4, registers=128)
     if matrix.type in FLOAT_TYPES:
         team_outputs = 1 if matrix.out_features * rows <= 2048 else 2
     elif rows <= 2 or matrix.out_features < 1024:
