@@ -104,7 +104,7 @@ async def rate(client: Client, args: argparse.Namespace) -> str:
 
 async def huge(client: Client, args: argparse.Namespace) -> str:
     def uploaded() -> float:
-        return metrics(client.base_url.removesuffix("/v1")).get("strata_expert_uploaded_bytes", 0)
+        return metrics(client.base_url.removesuffix("/v1")).get("strata_expert_uploaded_bytes_total", 0)
 
     before = uploaded()
     level = summarise(1, await play(client, 1, args.huge, 1))

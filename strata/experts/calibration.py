@@ -1,7 +1,6 @@
 """Chooses the settings of offloaded experts by timing real steps, in which the CPU and PCIe compete for RAM."""
 
 import logging
-import math
 import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -25,12 +24,12 @@ HYBRID_ROWS = (64, 128, 256, 512, 1024, 2048, 4096)
 
 DEFAULT_PCIE_FRACTION = 0.35
 DETERMINISTIC_HYBRID_ROWS = 256  # A measured value could differ on the next start.
-TRIAL_ROWS = 24  # A candidate is timed on about this many rows in all.
-WARM_TRIAL_ROWS = 64  # With warm slots, it is timed twice on so many.
-WARMING_STEPS = 4
-FIRST_FRESH_SEED = 1 << 16
-WINNING_TIME = 0.99  # A candidate wins with this share of the best time so far.
-HOPELESS_TIME = 1.05  # With this share, it ends the search.
+WARMING_STEPS = 6
+TRIAL_SECONDS = 0.2  # A candidate is timed twice for so long, within these numbers of steps.
+MIN_TRIAL_STEPS = 3
+MAX_TRIAL_STEPS = 64
+WINNING_TIME = 0.99  # A later candidate wins only with less than this share of an earlier one's time.
+HOPELESS_TIME = 1.1  # With this share of the best time so far, it ends the search.
 CLEARLY_FASTER = 0.9  # A near tie goes to streaming, which a busy CPU cannot slow.
 
 
@@ -44,15 +43,13 @@ def max_split_rows(options: RunnerOptions, max_rows: int) -> int:
 class Calibration:
     """Gives the executor and its placement their settings: from the flags, from an earlier start, or by measuring."""
 
-    def __init__(self, setup: Setup, executor: HybridExecutor, can_stream: bool, reset: Callable[[], None]) -> None:
-        """`reset` puts the same experts into the slots each time."""
+    def __init__(self, setup: Setup, executor: HybridExecutor, can_stream: bool) -> None:
         self.setup = setup
         self.executor = executor
         self.placement = executor.placement
         self.can_stream = can_stream
-        self.reset = reset
         self.path = settings.path_for(setup)
-        self.seeds = count(FIRST_FRESH_SEED)  # Tokens that came before would find their experts in the slots.
+        self.seeds = count()  # Each step gets new tokens, or it would find their experts in the slots.
 
         self.placement.upload_share = DEFAULT_PCIE_FRACTION if setup.pcie_frac is None else setup.pcie_frac
         self.placement.prefetch = 0 if self.placement.frozen else setup.prefetch or 0
@@ -119,53 +116,44 @@ class Calibration:
             timer.forget_graphs()
             self.executor.prefetch_rows = range(rows, MAX_PREFETCH_ROWS + 1)
 
+        self._warm_slots(timer)
         if self.setup.pcie_frac is None:
             self._apply_fastest(PCIE_FRACTIONS, set_pcie_frac, timer, rows=1)
             self.placement.balancing = True
         if self.setup.prefetch is None and timer.max_rows >= MAX_PREFETCH_ROWS:
-            self._warm_slots(timer)
-            self._apply_fastest_when_warm(PREFETCHES, set_prefetch, timer, rows=MAX_PREFETCH_ROWS)
+            self._apply_fastest(PREFETCHES, set_prefetch, timer, rows=MAX_PREFETCH_ROWS)
             if self.placement.prefetch:  # One row leaves PCIe less idle time and misses less, so it may not gain.
-                self._apply_fastest_when_warm((MAX_PREFETCH_ROWS // 2, 1), set_prefetch_from, timer, rows=1)
+                self._apply_fastest((MAX_PREFETCH_ROWS // 2, 1), set_prefetch_from, timer, rows=1)
         if self.can_stream and self.setup.hybrid_rows is None and timer.max_rows >= HYBRID_ROWS[1]:
             self.executor.cpu_rows = self.measure_split_rows(timer)
         timer.forget_graphs()
 
-    def _apply_fastest(self, candidates: Sequence[T], apply: Callable[[T], None], timer: StepTimer, rows: int) -> None:
-        """Try the candidates in order. Each meets the same slots and tokens."""
-        best = candidates[0]
-        best_seconds = math.inf
-        for candidate in candidates:
-            apply(candidate)
-            self.reset()
-            times = [timer.time_step(rows, seed) for seed in range(3 + TRIAL_ROWS // rows)]
-            seconds = statistics.mean(times[1:])  # The first step may capture a graph.
-            log.debug("%s %s, %d rows: %.2f ms", apply.__name__, candidate, rows, 1000 * seconds)
-            if seconds < best_seconds * WINNING_TIME:
-                best = candidate
-                best_seconds = seconds
-            elif seconds > best_seconds * HOPELESS_TIME:
-                break
-        apply(best)
-
     def _warm_slots(self, timer: StepTimer) -> None:
-        """Let the slots learn the routing. In cold ones, any upload pays for itself by teaching them sooner."""
+        """Let the slots learn the routing. In cold ones, any upload would pay for itself by teaching them sooner."""
         for _ in range(WARMING_STEPS):
             timer.time_step(min(HYBRID_ROWS[0], timer.max_rows), next(self.seeds))
 
-    def _apply_fastest_when_warm(
-        self, candidates: Sequence[T], apply: Callable[[T], None], timer: StepTimer, rows: int
-    ) -> None:
+    def _apply_fastest(self, candidates: Sequence[T], apply: Callable[[T], None], timer: StepTimer, rows: int) -> None:
         """Try the candidates in order and then in reverse, so that none gains from the slots' getting warmer."""
-        times: dict[T, list[float]] = {candidate: [] for candidate in candidates}
-        for candidate in [*candidates, *reversed(candidates)]:
+        seconds: dict[T, float] = {}
+        for candidate in candidates:
             apply(candidate)
-            timer.time_step(rows, next(self.seeds))  # This step may capture a graph.
-            times[candidate] += [timer.time_step(rows, next(self.seeds)) for _ in range(WARM_TRIAL_ROWS // rows)]
-        seconds = {candidate: statistics.mean(each) for candidate, each in times.items()}
-        log.debug("%s, %d rows: seconds %s", apply.__name__, rows, seconds)
+            seconds[candidate] = self._mean_step_seconds(timer, rows)
+            if seconds[candidate] > HOPELESS_TIME * min(seconds.values()):
+                break
+        for candidate in reversed(seconds):
+            apply(candidate)
+            seconds[candidate] = (seconds[candidate] + self._mean_step_seconds(timer, rows)) / 2
+        log.debug("%s, seconds for %d rows: %s", apply.__name__, rows, seconds)
         fastest = min(seconds.values())
-        apply(next(candidate for candidate in candidates if seconds[candidate] * WINNING_TIME <= fastest))
+        apply(next(candidate for candidate in seconds if seconds[candidate] * WINNING_TIME <= fastest))
+
+    def _mean_step_seconds(self, timer: StepTimer, rows: int) -> float:
+        timer.time_step(rows, next(self.seeds))  # This step may capture a graph.
+        times: list[float] = []
+        while len(times) < MIN_TRIAL_STEPS or (sum(times) < TRIAL_SECONDS and len(times) < MAX_TRIAL_STEPS):
+            times.append(timer.time_step(rows, next(self.seeds)))
+        return statistics.mean(times)
 
     def measure_split_rows(self, timer: StepTimer) -> int:
         """Return the largest step that is faster with the CPU's help than streamed."""
@@ -173,7 +161,7 @@ class Calibration:
         def seconds(rows: int, cpu_rows: int) -> float:
             """The first try loads kernels, and teaches a split step its share of uploads."""
             self.executor.cpu_rows = cpu_rows
-            return min(timer.time_step(rows, 2 * rows + attempt) for attempt in range(2))
+            return min(timer.time_step(rows, next(self.seeds)) for _ in range(2))
 
         def streaming_wins(rows: int) -> bool:
             split = seconds(rows, cpu_rows=rows)

@@ -67,7 +67,7 @@ class OffloadedExperts(TieredExperts):
         self.topology = read_topology()
         self.threads = self.topology.expert_threads(options.threads)
         setup = describe_setup(options, gpu.device, self.threads, self.profile.identity, layers, plan, max_rows)
-        self.calibration = Calibration(setup, self.executor, can_stream, self.reset)
+        self.calibration = Calibration(setup, self.executor, can_stream)
 
     def _parts(self) -> list[list[range]]:
         """Return the parts in which each layer is streamed."""

@@ -311,7 +311,7 @@ def _add_expert_flags(parser: Parser) -> None:
     add("--hybrid-rows", type=SIZE, metavar="N", help="most tokens in a step in which the CPU takes part (measured)")
     add("--pcie-frac", type=SHARE, metavar="SHARE", help="of the missing experts that is uploaded (measured)")
     add("--prefetch", type=number(int, 0, 64), metavar="N", help="experts of the next layer to prefetch (measured)")
-    layerwise_help = "most prompt tokens that one upload of the experts serves, such as 16384 (0, off)"
+    layerwise_help = "most prompt tokens that one upload of the experts serves; 0 is off (%(default)s)"
     add("--layerwise-rows", type=SIZE, default=RUNNER_DEFAULTS.layerwise_rows, metavar="N", help=layerwise_help)
     add("--deterministic", action="store_true", help="never move an expert, since CPU and GPU round differently")
     add("--expert-profile", metavar="FILE", help="routing counts to start from, or none (the model's, in the cache)")

@@ -127,17 +127,16 @@ def calibrated(tiny, tmp_path, monkeypatch):
     """Starts a runner and tunes it on made-up times. Gives its settings, and the number of steps that were timed."""
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path))
 
-    def tune(variant="granitemoe-odd", **flags):
+    def tune(variant="granitemoe-odd", warming=0.0, **flags):
         experts = start(tiny(variant)[1], "gpu", **{"threads": 2, "expert_share": 0.5} | flags).experts
         placement, executor, steps = experts.placement, experts.executor, []
 
         def time_step(rows, seed):
             steps.append(rows)
             if rows <= 8:
-                return 2 + abs(placement.upload_share - 0.45) + abs(placement.prefetch - 2)
+                return 2 + abs(placement.upload_share - 0.45) + abs(placement.prefetch - 2) - warming * len(steps)
             return 1 if rows <= min(256, executor.cpu_rows) else 2
 
-        monkeypatch.setattr(experts.calibration, "reset", lambda: None)  # It is slow to interpret.
         experts.calibrate(SimpleNamespace(time_step=time_step, forget_graphs=lambda: None, max_rows=512))
         return (placement.upload_share, placement.balancing, placement.prefetch, executor.cpu_rows), len(steps)
 
@@ -149,6 +148,11 @@ def test_a_second_start_takes_the_measured_settings(calibrated):
     assert settings == (0.45, True, 2, 256) and steps > 0
     assert calibrated() == (settings, 0)
     assert calibrated(expert_share=0.51) == (settings, 0)
+
+
+def test_a_later_candidate_does_not_win_because_steps_keep_getting_faster(calibrated):
+    """A candidate's four steps gain more than the 0.1 that separates neighbouring shares."""
+    assert calibrated(warming=0.03, prefetch=0)[0][0] == 0.45
 
 
 @pytest.mark.parametrize("change", [{"threads": 1}, {"expert_share": 0.7}, {"prefetch": 4}], ids=str)

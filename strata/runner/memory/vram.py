@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 DISPLAY_BYTES = 1 << 30  # A desktop may take this much on top of what it holds at our start.
 CONTEXT_BYTES = 640 << 20  # CUDA's context is taken to hold at most this much. Any more belongs to other processes.
 LATER_BYTES = 256 << 20  # Kernels, graphs and cuBLAS load after planning.
-LIBRARY_BYTES = 96 << 20  # This is for the buffers of cuBLAS, and for small ones outside the steps.
+LIBRARY_BYTES = 160 << 20  # This is for cuBLAS's buffers, small ones outside the steps, and the allocator's rounding.
 FRAGMENTATION = 1.2
 MIN_ROWS = 512
 
