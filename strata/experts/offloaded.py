@@ -39,13 +39,18 @@ class OffloadedExperts(TieredExperts):
         vram: list[Tensor],
         max_rows: int,
     ) -> None:
-        """`vram` has the bytes of each pool's expert slots, and `max_rows` is the size of the largest step."""
+        """`vram` has the bytes of each pool's expert slots, which start with any workspace beyond the plan's slots.
+
+        `max_rows` is the size of the largest step.
+        """
         super().__init__(layers, plan, options, profile)
         self.gpu = gpu
         self.slots = [
             layer.weights_in(self.pools[pool].vram.stacks(vram[pool]))
             for layer, pool in zip(layers, self.pool_of, strict=True)
         ]
+        for number, (pool, division) in enumerate(zip(self.pools, self.divisions, strict=True)):
+            self.placement.set_workspace(number, len(vram[number]) // pool.vram.size - max(1, division.vram_slots))
         self.staging: StagingRing | None = None
         self.last_routes: dict[int, Tensor] = {}  # Each layer's ids for `seed`, on their way to the host.
 

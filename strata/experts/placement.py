@@ -187,6 +187,10 @@ class Placement:
         """Leave a pool these of its expert slots. The experts in the slots that go are evicted."""
         self.native.resize(pool, slots.start, slots.stop)
 
+    def set_workspace(self, pool: int, num_slots: int) -> None:
+        """Say that every prompt borrows a pool's first slots. Experts that are put there stay out of the fixed part."""
+        self.native.set_workspace(pool, num_slots)
+
     def observe(self, layer: int, ids: np.ndarray) -> None:
         """Add choices of the shape (rows, top_k) to the scores, as `route` would, but move no expert."""
         ids = np.ascontiguousarray(ids, np.int32)

@@ -283,6 +283,38 @@ def test_the_fixed_part_follows_the_routing(open_gpu):
     assert after.hits - before.hits > 0.85 * (after.routes - before.routes)
 
 
+def lend_workspace(gpu, lent, size=30):
+    """Each pool has a workspace of so many slots, before those of the plan."""
+    for pool, division in enumerate(gpu.divisions):
+        gpu.placement.set_workspace(pool, size)
+        gpu.lend(pool, range(size if lent else 0, size + division.vram_slots))
+
+
+def test_a_prompt_that_takes_the_workspace_sends_no_expert_to_the_file(open_gpu):
+    """The experts that decoding favours are missing at first, so they are uploaded into the workspace."""
+    gpu, choose = open_gpu(0.4, 0.655), chooser(0, favourites=-1)
+    gpu.placement.upload_share = 1
+    lend_workspace(gpu, lent=True)
+    gpu.reset()
+    lend_workspace(gpu, lent=False)
+    for _ in range(20):
+        gpu.decode(choose, rows=4)
+    gpu.assert_every_expert_has_a_home()
+    assert gpu.stats().bytes_read > 0  # The fixed part has followed the routing.
+    lend_workspace(gpu, lent=True)
+    assert gpu.stats().file_bytes == 0
+
+
+def test_too_little_ram_drops_its_copies_of_the_workspace_before_other_experts(open_gpu):
+    gpu, rng = open_gpu(0, 0), np.random.default_rng(0)
+    gpu.placement.upload_share = 1
+    lend_workspace(gpu, lent=False, size=300)
+    for _ in range(12):
+        gpu.decode(lambda index, rows: rng.random((rows, SIZES[index])).argsort()[:, :TOP_K].astype(np.int32), rows=11)
+    gpu.assert_every_expert_has_a_home()
+    assert all(held.vram > held.ram for held in gpu.placement.occupancy())
+
+
 def test_ram_follows_the_routing(open_gpu):
     gpu, choose = open_gpu(0, 0.45), chooser(0, favourites=-1)
     gpu.decode(choose, rows=4)

@@ -64,6 +64,7 @@ void bind_placement(nb::module_& m) {
         .def("wait_for", &Placement::wait_for, WithoutGil())
         .def("exchange_fixed", &Placement::exchange_fixed)
         .def("resize", &Placement::resize)
+        .def("set_workspace", &Placement::set_workspace)
         .def("observe", &Placement::observe)
         .def("choose_seeds", &Placement::choose_seeds)
         .def("rebalance", &Placement::rebalance)

@@ -12,12 +12,12 @@ namespace {
 
 using std::to_string;
 
-constexpr double FORGOTTEN = 1e-200;      // Lower scores become 0, since denormal numbers are slow.
-constexpr double MAX_LASTING_GAIN = 1. / 16;  // One request adds this share of a half-life to the lasting counts at most.
-constexpr double MIN_WEIGHT = 0.02;       // A weight of 0 could never grow again.
-constexpr int MAX_LEARNING_TOKENS = 8;    // A larger request teaches no more than one of so many tokens.
-constexpr double MAX_OWED = 4;            // Owing this many uploads forces an unbalanced split.
-constexpr int MANY_MISSES = 6;            // With fewer, one side is late however they are split.
+constexpr double FORGOTTEN = 1e-200;          // Lower counts become 0, since denormal numbers are slow.
+constexpr double MAX_LASTING_GAIN = 1. / 16;  // A request adds at most this share of a half-life to lasting counts.
+constexpr double MIN_WEIGHT = 0.02;           // A weight of 0 could never grow again.
+constexpr int MAX_LEARNING_TOKENS = 8;        // A larger request teaches no more than one of so many tokens.
+constexpr double MAX_OWED = 4;                // Owing this many uploads forces an unbalanced split.
+constexpr int MANY_MISSES = 6;                // With fewer, one side is late however they are split.
 constexpr double NUDGE = 0.01;
 constexpr double MIN_SHARE = 0.1;
 constexpr int ROUTES_PER_UPLOAD = 512;  // The GPU works through so many, dense parts included, during one upload.
@@ -454,6 +454,12 @@ void Placement::resize(int pool, int first, int last) {
         refuse("a pool cannot have the slots from " + to_string(first) + " to " + to_string(last));
     std::lock_guard lock(busy);
     tiers.resize_vram(pool, first, last);
+}
+
+void Placement::set_workspace(int pool, int slots) {
+    if (size_t(pool) >= tiers.pools.size()) refuse("there is no pool " + to_string(pool));
+    std::lock_guard lock(busy);
+    tiers.pools[pool].workspace_slots = slots;
 }
 
 void Placement::observe(int index, Choices ids) {

@@ -72,6 +72,7 @@ public:
     std::vector<int> read_ahead(ExpertRange, const int32_t* routed);
     void exchange_fixed(int layer);
     void resize(int pool, int first, int last);
+    void set_workspace(int pool, int slots);
     void observe(int layer, Choices ids);
     void choose_seeds();
 

@@ -16,7 +16,8 @@ constexpr size_t EXCHANGE_READS = 4;  // No exchange begins while so many expert
 
 Tiers::Layer::Layer(int count, int pool)
     : pool(pool), vram_slots(count, NO_SLOT), ram_slots(count, NO_SLOT), recent(count), lasting(count), scores(count),
-      in_vram(count), in_ram(count), frozen(count), held(count), reading(count), uploading(count) {}
+      in_vram(count), in_ram(count), frozen(count), held(count), reading(count), uploading(count),
+      in_workspace(count) {}
 
 const Tiers::Layer::Candidate& Tiers::Layer::candidate(Search search) {
     Candidate& best = candidates[search];
@@ -28,10 +29,11 @@ const Tiers::Layer::Candidate& Tiers::Layer::candidate(Search search) {
         if (search == COLDEST_DUPLICATE) return vram & ram & ~frozen.words[i];
         if (search == COLDEST_IN_VRAM_ALONE) return vram & ~ram & ~frozen.words[i];
         const uint64_t idle_ram = ram & ~reading.words[i] & ~uploading.words[i];
-        return idle_ram & (search == HOTTEST_DUPLICATE ? vram : ~vram);
+        if (search == COLDEST_IN_RAM_ALONE) return idle_ram & ~vram;
+        return idle_ram & vram & (search == HOTTEST_IN_WORKSPACE ? in_workspace.words[i] : ~in_workspace.words[i]);
     };
     const std::vector<double>& ranks = search == COLDEST_DUPLICATE ? scores : lasting;
-    const double sign = search == HOTTEST_DUPLICATE ? -1 : 1;
+    const double sign = search == HOTTEST_DUPLICATE || search == HOTTEST_IN_WORKSPACE ? -1 : 1;
     Candidate found{-1, INFINITY};
     for_each_expert(held.words.size(), eligible, [&](int expert) {
         if (sign * ranks[expert] < found.rank) found = {expert, sign * ranks[expert]};
@@ -123,6 +125,7 @@ void Tiers::put_in_vram(ExpertId id, int32_t slot) {
     layer.vram_slots[id.expert] = slot;
     layer.in_vram.add(id.expert);
     if (slot < pool.frozen_slots) layer.frozen.add(id.expert);
+    if (slot < pool.workspace_slots) layer.in_workspace.add(id.expert);
     pool.occupancy.vram++;
     pool.occupancy.duplicates++;
     pool.occupancy.uploads++;
@@ -139,6 +142,7 @@ void Tiers::evict_from_vram(ExpertId id) {
     if (slot >= pool.frozen_slots) pool.empty_vram.push_back(slot);
     layer.in_vram.remove(id.expert);
     layer.frozen.remove(id.expert);
+    layer.in_workspace.remove(id.expert);
     layer.touch();
     pool.occupancy.vram--;
     pool.occupancy.duplicates -= layer.in_ram.has(id.expert);
@@ -147,9 +151,10 @@ void Tiers::evict_from_vram(ExpertId id) {
 // A spare duplicate goes first, since dropping its copy sends no expert to the file.
 std::optional<ExpertId> Tiers::ram_victim(const Pool& pool) {
     const bool has_spare_duplicates = pool.occupancy.duplicates > pool.min_duplicates;
-    std::optional<ExpertId> victim = has_spare_duplicates ? find(pool, HOTTEST_DUPLICATE) : std::nullopt;
-    if (!victim) victim = find(pool, COLDEST_IN_RAM_ALONE);
+    std::optional<ExpertId> victim = has_spare_duplicates ? std::nullopt : find(pool, COLDEST_IN_RAM_ALONE);
     if (!victim) victim = find(pool, HOTTEST_DUPLICATE);
+    if (!victim) victim = find(pool, HOTTEST_IN_WORKSPACE);
+    if (!victim) victim = find(pool, COLDEST_IN_RAM_ALONE);
     return victim;
 }
 

@@ -37,7 +37,14 @@ struct Occupancy {
 class Tiers {
 public:
     // The ways to look for an expert to evict.
-    enum Search { COLDEST_DUPLICATE, COLDEST_IN_VRAM_ALONE, COLDEST_IN_RAM_ALONE, HOTTEST_DUPLICATE, NUM_SEARCHES };
+    enum Search {
+        COLDEST_DUPLICATE,
+        COLDEST_IN_VRAM_ALONE,
+        COLDEST_IN_RAM_ALONE,
+        HOTTEST_DUPLICATE,  // This leaves out those in the workspace, which the next search finds.
+        HOTTEST_IN_WORKSPACE,
+        NUM_SEARCHES
+    };
 
     struct Layer {
         int pool;
@@ -55,6 +62,8 @@ public:
         ExpertSet held;       // The request in hand needs them, so they are no victims.
         ExpertSet reading;    // Their RAM slots are being written.
         ExpertSet uploading;  // Their RAM slots may still be read by the GPU.
+        // The next prompt takes the slots of these, so they should keep their copies in RAM.
+        ExpertSet in_workspace;
 
         // Each search's result in this layer. Only the layer's own events outdate these.
         struct Candidate {
@@ -72,6 +81,7 @@ public:
 
     struct Pool : PoolSizes {
         int first_vram_slot = 0;  // The expert slots are those from here to before `vram_slots`.
+        int workspace_slots = 0;  // The first so many lie in the workspace.
         int num_experts = 0;
         std::vector<int> layers{};
         std::vector<int32_t> empty_vram{};  // Frozen slots are never among these.
