@@ -13,6 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 from torch.profiler import ProfilerActivity, profile
@@ -20,10 +21,12 @@ from torch.profiler import ProfilerActivity, profile
 from strata.messages import Admission, RunnerOptions, Sampling, Span, Step
 from strata.runner.build import build
 from strata.runner.devices import open_device
+from strata.runner.memory.vram import dense_bytes
 from strata.runner.runner import Runner
 from strata.runner.warmup import compile_kernels, warm_up
 from strata.server.process import ALLOCATOR
 from strata.util.flags import log_to_stdout
+from strata.weights.reader import open_model
 
 PAGES = 64  # for each sequence
 PROMPT, SETTLING, STEPS = 8, 60, 120
@@ -65,6 +68,16 @@ def break_down(run: Callable[[], object]) -> None:
         print(f"  {name:44} {len(each):4} x {sum(each) / len(each):7.1f} = {sum(each):7.0f} µs")
 
 
+def weight_bytes_per_token(runner: Runner, path: Path) -> int:
+    """Return the bytes of the dense weights and of the chosen experts, without an MTP block."""
+    model = runner.forward.model
+    total = dense_bytes(open_model(path), model.blocks, len(model.blocks))
+    for layer in model.experts:
+        if not layer.in_mtp_block:
+            total += layer.top_k * sum(stack.data[0].nbytes for stack in layer.stored)
+    return total
+
+
 def report(runner: Runner, streams: int, drafts: int, name: str, plain: float | None, detailed: bool) -> float:
     seconds, step = decode(runner, streams, drafts)
     print(f"{streams} streams, {name:12} {1000 * seconds:7.3f} ms, {seconds / (plain or seconds):5.3f} plain steps")
@@ -94,6 +107,9 @@ def main() -> None:
         # These make it run as with --mtp 0.
         with patch.multiple(runner.forward, mtp=None, uses_prompt_lookup=False), patch.object(runner, "graphs", {}):
             plain = report(runner, streams, 0, "plain", None, args.kernels)
+        if streams == 1:
+            gigabytes = weight_bytes_per_token(runner, Path(args.model)) / 1e9
+            print(f"a token reads {gigabytes:.2f} GB of weights, at {gigabytes / plain:.0f} GB/s")
         for drafts in (
             each for each in args.drafts if runner.forward.mtp and streams * (1 + each) <= runner.ready.max_decode_rows
         ):
