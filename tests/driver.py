@@ -75,6 +75,8 @@ def verify(runner, prompt, windows):
             (outcome,) = outputs.outcomes()
             tokens += [token.id for token in outcome.tokens]
             logits += rows[: len(outcome.tokens)]
+            for earlier in reversed(runners_of(runner)[:-1]):  # Or the last stage's drafts would replace those below.
+                earlier.handover.receive_sampled()
             for index, token in enumerate(reply[len(tokens) : len(tokens) + size - 1]):
                 for each in runners_of(runner):
                     each.forward.sequences.draft_tokens[1, index] = token ^ (index == size - 1 - wrong)

@@ -67,7 +67,8 @@ def load(path):
     layerwise = None
     if loaded.forward.model.experts:
         arena = VramArena(1, 1 << 20, [Region(1 << 30, 1, 1)], META)
-        layerwise = LayerwisePrefill(loaded.forward, loaded.shapes, memory=None, experts=Mock(), arena=arena)
+        loan = Mock(arena=arena, borrow=arena.lend_buffers)
+        layerwise = LayerwisePrefill(loaded.forward, loaded.shapes, memory=None, experts=Mock(), loan=loan)
     return SimpleNamespace(**vars(loaded), kernels=kernels, ready=ready, samples=True, layerwise=layerwise)
 
 
