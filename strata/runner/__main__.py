@@ -137,7 +137,7 @@ def start_and_serve(link: socket.socket, peers: Peers) -> None:
             begin_activity(link, activity)
             work()
     connect(runner, peers)
-    gc.collect()
+    gc.collect()  # Frozen garbage that held a tensor would keep the workspace lent for good.
     gc.freeze()  # A full collection over torch's objects would stall all requests.
     link.sendall(frame(runner.ready))
     with suppress(*LOST):

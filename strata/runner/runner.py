@@ -170,18 +170,17 @@ class Runner:
     def _move_page_limit(self, limit: int) -> None:
         """Borrow pages from the expert slots, or give them back."""
         memory = self.memory
-        assert memory.arena
-        # The dispatcher hands out slots while a step runs, so no step may be running when they change.
-        torch.get_device_module(self.kernels.device).synchronize()
-        self.experts.resize_vram(memory.arena.bytes_left(limit))
-        low, high = sorted((memory.page_limit, limit))
+        assert self.loan
+        old_limit = memory.page_limit
+        memory.page_limit = limit
+        self.loan.fit_slots()
+        low, high = sorted((old_limit, limit))
         rows = torch.tensor(memory.pages.rows[low:high], device=self.kernels.device)
-        if limit > memory.page_limit:
+        if limit > old_limit:
             memory.pages.memory.index_fill_(0, rows, 0)  # An expert's bytes would read as NaNs.
         else:
             page_table = self.forward.inputs.page_table  # Attention may read past a sequence's last page.
             page_table.masked_fill_(torch.isin(page_table, rows), 0)
-        memory.page_limit = limit
 
     def _admit(self, admission: Admission) -> None:
         if self.samples:

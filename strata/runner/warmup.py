@@ -43,9 +43,14 @@ def compile_kernels(runner: Runner) -> None:
     """Compile all kernels that a step can need on a GPU. This runs none, so the experts need not be loaded yet."""
     if not runner.shapes.on_gpu:
         return
+
+    def call_kernels() -> None:
+        runner.experts.in_every_mode(partial(_call_every_kernel, runner))
+        _call_layerwise_kernels(runner)  # It always streams, so it needs the same kernels in every mode.
+
     # The kernels trust their arguments, so each kind of call is checked once here.
     with checking(runner.kernels), runner.buffers_for(as_graph=False):
-        runner.kernels.compile(partial(runner.experts.in_every_mode, partial(_call_every_kernel, runner)))
+        runner.kernels.compile(call_kernels)
     ctypes.CDLL(None).malloc_trim(0)  # The compiler's threads have freed gigabytes, which the experts need.
 
 
@@ -97,11 +102,14 @@ def _call_every_kernel(runner: Runner) -> None:
         runner.forward(launch.shape)
         if launch.shape.verifies and not runner.samples:
             runner.forward.commit_later(launch.shape)
-    if runner.layerwise:
-        for bits in range(runner.ready.max_rows.bit_length()):
-            fewest_rows = (1 << bits) // 2 + 1  # Kernels are chosen by the next power of two.
-            runner.layerwise.call_every_kernel(runner.shapes.of_chunk(fewest_rows))
     if runner.drafter:
         depth = min(2, runner.ready.max_drafts)  # Deeper drafts need the same kernels as the second.
         for rows in runner.drafter.graph_sizes:
             runner.drafter.forward(rows, depth)
+
+
+def _call_layerwise_kernels(runner: Runner) -> None:
+    if runner.layerwise:
+        for bits in range(runner.ready.max_rows.bit_length()):
+            fewest_rows = (1 << bits) // 2 + 1  # Kernels are chosen by the next power of two.
+            runner.layerwise.call_every_kernel(runner.shapes.of_chunk(fewest_rows))

@@ -108,6 +108,7 @@ def faults_of(path):
     steps = [random_spans(rng, runner.shapes) for _ in range(RANDOM_STEPS)]
     with patch.object(triton.JITFunction, "run", note_launch), runner.kernels.launch.in_mode("compile"):
         warmup._call_every_kernel(runner)
+        warmup._call_layerwise_kernels(runner)
         warm = variants.copy()
         for shape in {runner.shapes.choose(Shape.exact(spans)).shape for spans in steps}:
             runner.forward(shape)

@@ -137,7 +137,7 @@ def test_only_the_index_lies_beside_the_expert_slots(tiny):
     options = {"context": 256, "expert_share": 0.5, "threads": 2}
     plain, split = (start(tiny("qwen4exp-odd")[1], "gpu", kv_resident=tokens, **options) for tokens in (0, 64))
     keys_and_values = 64 * 2 * 24 * 2
-    assert split.memory.arena.page_bytes == plain.memory.arena.page_bytes - keys_and_values
+    assert split.loan.arena.page_bytes == plain.loan.arena.page_bytes - keys_and_values
     assert split.memory.kv_in_ram.memory.shape == (4, keys_and_values)
 
 

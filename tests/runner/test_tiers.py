@@ -134,7 +134,7 @@ def test_replies_agree_while_the_pool_grows(tiny, variant, least_ram):
 def test_a_step_borrows_its_buffers_from_the_slots_and_the_experts_return(tiny):
     model, file = tiny(SMALL)
     runner, tokens = start(file, "gpu", workspace=1 << 24, expert_share=0.3, pcie_frac=1.0), text(2)
-    placement, arena = runner.experts.placement, runner.memory.arena
+    placement, arena = runner.experts.placement, runner.loan.arena
     base_slots = placement.occupancy()[0].vram
     runner.loan.give_back()
     for layer in range(3):

@@ -36,9 +36,8 @@ class BufferLoan:
 
     def borrow(self, size: int) -> Tensor:
         """Borrow the workspace and so many more bytes, in place of the last loan. Return the latter."""
-        self._wait_for_device()
         memory = self.arena.lend_buffers(size)
-        self.resize_slots()
+        self.fit_slots()
         return memory
 
     def give_back(self) -> None:
@@ -48,10 +47,11 @@ class BufferLoan:
             if self.arena.buffer_bytes:
                 self.borrow(0)
             return
-        self._wait_for_device()
         self.arena.end_loan()
-        self.resize_slots()
+        self.fit_slots()
 
-    def _wait_for_device(self) -> None:
-        """The dispatcher hands out slots while a step runs, so no step may be running when they change."""
+    def fit_slots(self) -> None:
+        """Make the expert slots follow a change of the loan or of the page limit."""
+        # The dispatcher hands out slots while a step runs, so no step may be running when they change.
         torch.get_device_module(self.kernels.device).synchronize()
+        self.resize_slots()

@@ -71,7 +71,6 @@ class StateMemory:
         """With an `arena`, the pages lie there. `ram_pages` has their parts in RAM, if those are pinned already."""
         sizes = state_bytes(states)
         indexed = _indexed(states) if plan.cached_pages else []
-        self.arena = arena
         self.base_pages = plan.pages if plan.base_pages is None else plan.base_pages
         self.page_limit = self.base_pages
         if arena:
