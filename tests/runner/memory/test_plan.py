@@ -93,6 +93,17 @@ def test_offloaded_experts_get_the_workspace_too_and_nothing_else_counts_on_it(g
     assert ("0.68 GiB of the buffers hold experts" in describe(plan, flags, LONG, vram, ram(18))) == shared
 
 
+def test_a_short_trained_context_borrows_too():
+    in_vram = ExpertPlan(7552 * MIB, 20 * GIB, offloaded=True)
+    assert plan_for(options(), NEEDS, card(12)) == Plan(512, 12, 256, in_vram, base_pages=128)
+
+
+def test_the_base_grows_a_little_to_reach_the_default_context():
+    """Of 5,376 MiB, a base of 256 pages and three quarters of the rest make 4,096."""
+    plan = plan_for(options(), LONG, card(9.75))
+    assert plan.pages == 4096 and 250 <= plan.base_pages <= 256
+
+
 def test_a_context_that_lending_cannot_reach_gets_a_larger_base():
     """Of 3.5 GiB, the experts must keep a quarter of their share beside 3.25 GiB of KV. So they get 1 GiB."""
     plan = plan_for(options(context=64 * 3328), LONG, card(8))
@@ -175,13 +186,13 @@ def total(text, tier):
 
 def test_the_printed_plan_adds_up_to_the_budget():
     text = printed(NEEDS, 64)
-    assert total(text, "VRAM") == pytest.approx(12, abs=0.02) and "file" not in text
+    assert total(text, "VRAM") == 12 and "file" not in text
     assert "7.38 GiB  experts, 37%" in text and "RAM    20.00 GiB  experts" in text
 
 
 def test_the_printed_plan_says_what_is_read_from_the_file_and_what_would_help():
     text = printed(LONG, 10)
-    assert (total(text, "VRAM"), total(text, "RAM")) == pytest.approx((12, 10), abs=0.02)
+    assert total(text, "VRAM") == 12 and total(text, "RAM") == pytest.approx(10, abs=0.02)
     assert "file    7.05 GiB  experts, 35%" in text and "About 7.0 GiB more of RAM or VRAM" in text
     assert "KV grows to 262144 tokens by borrowing up to 3.88 GiB" in text
 
