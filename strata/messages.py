@@ -388,3 +388,4 @@ class Result(Struct, tag=True):
     nan_slots: list[int] = []  # The spans of these sequence slots gave NaN logits.
     prompt_logprobs: dict[int, list[Token]] = {}  # The targets of each sequence slot's span, with log-probabilities.
     stages: list[StageResult] = []  # With a layer split, `seconds` and `experts` are the sums of these.
+    idle_seconds: float = 0.0  # So long passed between the end of the step before and the start of this one.

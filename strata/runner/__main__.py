@@ -29,7 +29,7 @@ from strata.messages import HEADER, Failed, LoadProgress, Progress, Result, Runn
 from strata.runner.build import allocate, connect, load, plan_memory
 from strata.runner.devices import open_device
 from strata.runner.heartbeat import start_heartbeat
-from strata.runner.outputs import Outputs, now
+from strata.runner.outputs import Moment, Outputs, now, seconds_between
 from strata.runner.peers import ALONE, Peers
 from strata.runner.runner import Runner
 from strata.runner.warmup import compile_kernels, warm_up
@@ -63,7 +63,8 @@ def receive(link: socket.socket, type: type[Message]) -> Message:
 
 def serve(link: socket.socket, runner: Runner) -> None:
     """Launch each Step as soon as it comes, even while the one before is running."""
-    launched: deque[tuple[Outputs, torch.cuda.Event | float]] = deque()
+    launched: deque[tuple[Outputs, Moment]] = deque()
+    last_end = now(runner.kernels.device)
     poll_seconds = MIN_POLL_SECONDS
     sending = threading.Lock()
 
@@ -86,7 +87,8 @@ def serve(link: socket.socket, runner: Runner) -> None:
         if launched and launched[0][0].arrived():
             outputs, began = launched.popleft()
             seconds = outputs.seconds_since(began)
-            answer(outputs.result(seconds, runner.experts.stats()))
+            answer(outputs.result(seconds, runner.experts.stats(), idle_seconds=seconds_between(last_end, began)))
+            last_end = outputs.end
             poll_seconds = min(max(seconds / 10, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
         elif has_message(poll_seconds if launched else IDLE_SECONDS):
             step = receive(link, Step)

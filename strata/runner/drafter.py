@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from strata.errors import StrataError
 from strata.kernels.ops import Kernels
 from strata.kernels.types import Sequences
-from strata.messages import MAX_DRAFTS, RunnerOptions, Span
+from strata.messages import MAX_DRAFTS, Admission, RunnerOptions, Span
 from strata.models import check_draft_file, has_mtp, open_loader
 from strata.models.layers.mtp import Mtp
 from strata.models.loader import Loader
@@ -63,29 +63,44 @@ class Drafter:
         self.graph_sizes = [1 << bits for bits in range(max_rows.bit_length())]  # A GPU pads a pass to one of these.
         self.buffer = inputs.buffer.new_zeros(MAX_DRAFTS * layout_of(draft_shape(max_rows)).size)
         self.graphs: dict[tuple[int, int], Callable[[], None]] = {}  # By rows and depth.
+        # Most steps order the same drafts as the one before, and so need the same inputs.
+        self.last_order: tuple | None = None
+        self.packed = np.empty(0, np.int32)
+
+    def admit(self, admission: Admission) -> None:
+        self.shortlist.notice(admission.prompt + admission.stop_tokens)
+        self.last_order = None  # The inputs depend on a sequence's images too.
 
     def draft(self, spans: list[Span]) -> None:
         """Queue the drafts that a step's spans ask for."""
         spans = [span for span in spans if span.num_lookahead]
         if spans:
+            self.shortlist.catch_up()
             rows = power_of_two(len(spans)) if self.on_gpu else len(spans)
             self.run(spans, rows, depth=max(span.num_lookahead for span in spans))
 
     def run(self, spans: list[Span], rows: int, depth: int) -> None:
-        """Write the inputs of `depth` passes, and queue them. A pass has a row for each span that drafts so deep."""
-        passes = []
-        for index in range(depth):
-            drafting = [Span(span.seq_slot, 0, 1, [], True, []) for span in spans if span.num_lookahead > index]
-            # A row has the verify rank of the token that it reads.
-            passes.append(self.inputs.pack(drafting, draft_shape(rows), verify_rank=index + 1))
-        packed = np.concatenate(passes)
-        send(self.buffer[: len(packed)], packed)
+        """Write the inputs of `depth` passes, and queue them."""
+        order = rows, depth, [(span.seq_slot, span.num_lookahead) for span in spans]
+        if order != self.last_order:
+            self.packed = self._pack(spans, rows, depth)
+            self.last_order = order
+        send(self.buffer[: len(self.packed)], self.packed)
         if not self.kernels.captures_graphs:
             self.forward(rows, depth)
             return
         if (rows, depth) not in self.graphs:
             self.graphs[rows, depth] = self.kernels.capture(partial(self.forward, rows, depth))
         self.graphs[rows, depth]()
+
+    def _pack(self, spans: list[Span], rows: int, depth: int) -> np.ndarray:
+        """Return the inputs of `depth` passes. A pass has a row for each span that drafts so deep."""
+        passes = []
+        for index in range(depth):
+            drafting = [Span(span.seq_slot, 0, 1, [], True, []) for span in spans if span.num_lookahead > index]
+            # A row has the verify rank of the token that it reads.
+            passes.append(self.inputs.pack(drafting, draft_shape(rows), verify_rank=index + 1))
+        return np.concatenate(passes)
 
     def forward(self, rows: int, depth: int) -> None:
         shape = draft_shape(rows)

@@ -13,17 +13,24 @@ from strata.messages import MAX_DRAFTS, MAX_TOP_LOGPROBS, ExpertStats, Outcome, 
 from strata.runner.forward import Sampled
 from strata.runner.scoring import PromptScorer, log_softmax
 
+Moment = torch.cuda.Event | float
+
 
 def to_host(tensor: Tensor) -> Tensor:
     """Queue a copy, which may be read once the step has ended."""
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 
-def now(device: torch.device) -> torch.cuda.Event | float:
+def now(device: torch.device) -> Moment:
     """Mark the moment when the device has done what is queued. The host may be launching the next step by then."""
     if device.type != "cuda":
         return time.perf_counter()
     return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    """Return the time between two marks that `now` made. The device must have reached both."""
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
 class Outputs:
@@ -70,10 +77,9 @@ class Outputs:
         if not isinstance(self.end, float):
             self.end.synchronize()
 
-    def seconds_since(self, start: Any) -> float:
+    def seconds_since(self, start: Moment) -> float:
         """Return the device's time from a mark that `now` made. The outputs must have arrived."""
-        seconds = self.end - start if isinstance(self.end, float) else start.elapsed_time(self.end) / 1000
-        return max(0.0, seconds - self.seconds_waited)
+        return max(0.0, seconds_between(start, self.end) - self.seconds_waited)
 
     def outcomes(self) -> list[Outcome]:
         """Wait for the step, and return an Outcome for each span that samples. Call it once."""
@@ -112,14 +118,14 @@ class Outputs:
             count = MAX_DRAFTS if outcome.match_length > 0 else 0
         outcome.draft_tokens = drafts[:count]
 
-    def result(self, seconds: float, experts: ExpertStats | None = None) -> Result:
+    def result(self, seconds: float, experts: ExpertStats | None = None, idle_seconds: float = 0.0) -> Result:
         """Wait for all that the scheduler needs of the step. Call it once, in place of `outcomes`."""
         outcomes = self.outcomes()
         scored = self.scorer.by_slot() if self.scorer else {}
         for seq_slot, tokens in scored.items():
             if any(token.logprob is not None and math.isnan(token.logprob) for token in tokens):
                 self.nan_slots.append(seq_slot)
-        return Result(outcomes, seconds, experts, self.nan_slots, scored)
+        return Result(outcomes, seconds, experts, self.nan_slots, scored, idle_seconds=idle_seconds)
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor) -> list[Tensor]:

@@ -188,7 +188,7 @@ class Runner:
         self.forward.inputs.admit(admission)
         self.logprobs[admission.seq_slot] = admission.sampling.logprobs
         if self.drafter:
-            self.drafter.shortlist.notice(admission.prompt + admission.stop_tokens)
+            self.drafter.admit(admission)
         if self.images:
             self.images.admit(admission)
 

@@ -30,8 +30,11 @@ class Shortlist:
         self.pending: list[int] = []
 
     def notice_soon(self, tokens: list[int]) -> None:
-        """Note tokens that have turned up. The list changes once there are enough of them."""
+        """Note tokens that have turned up, for a later `catch_up`."""
         self.pending += tokens
+
+    def catch_up(self) -> None:
+        """Put the pending tokens on the list, if there are enough of them."""
         if len(self.pending) >= BATCH_TOKENS:
             self.notice([])
 

@@ -14,7 +14,9 @@ MIN_RATE = 0.15  # Verifying is never so cheap that a lower acceptance rate pays
 MIN_SPEEDUP = 1.04  # Drafting must promise this much, since timings are noisy.
 MIN_TIMINGS = 4  # The cost of a step is known after this many timings.
 FRESH_STEPS = 500  # A cost is forgotten after this many steps without a timing.
-GROWTH = 0.2  # The cost of a step grows as a power of its rows, and this is the first guess at the exponent.
+# The cost of a step grows as a power of its rows. These are the first guesses at the exponent.
+LOOKUP_GROWTH = 0.2
+MTP_GROWTH = 0.3
 OPTIMISM = 0.85  # An unknown cost is guessed low by this factor on the exponent, so that it gets measured.
 PLAN_STEPS = 8  # A plan holds for this many steps: MTP drafts are ordered a step ahead, so each change wastes some.
 EVENNESS = 0.75  # This favours shallow MTP drafts, since the deepest sequence sets the number of the block's passes.
@@ -76,7 +78,7 @@ class DepthPolicy:
         self.sizes = sorted(size for size in sizes if size <= ready.max_decode_rows)
         # The key is the number of sequences, the number of rows, and whether the MTP block runs too.
         self.costs: dict[tuple[int, int, bool], StepCost] = {}
-        self.growth = GROWTH
+        self.growth = {False: LOOKUP_GROWTH, True: MTP_GROWTH}  # The key is whether the MTP block runs.
         self.overall = AcceptanceRate(mtp=True)  # This is the MTP block's rate, from which a new sequence starts.
         self.by_match = [AcceptanceRate(length / (MAX_MATCH + 2)) for length in range(MAX_MATCH + 1)]
         self.rates: list[AcceptanceRate] = []  # `depths` was planned for these rates.
@@ -87,7 +89,8 @@ class DepthPolicy:
         if self.fixed or not rates:
             return [self.max_depth] * len(rates)
         self.steps += 1
-        self.growth *= 1 - 1 / (8 * FRESH_STEPS)  # What was too costly gets another try in the end.
+        for mtp in self.growth:
+            self.growth[mtp] *= 1 - 1 / (8 * FRESH_STEPS)  # What was too costly gets another try in the end.
         if rates != self.rates or self.steps % PLAN_STEPS == 0 or not any(self.depths):
             self.rates = rates
             self.depths = self._plan(rates)
@@ -97,6 +100,25 @@ class DepthPolicy:
     def probing(self) -> bool:
         """Whether to make a draft without verifying it. That costs little, and the next token shows if it was right."""
         return not self.fixed and (self.steps % PROBE_STEPS == 0 or self.overall.trials < 2 * TRIALS_AFTER_SURPRISE)
+
+    def better(self, mtp_rate: AcceptanceRate, lookup_rate: AcceptanceRate) -> AcceptanceRate:
+        """Return the rate of the source whose drafts promise more tokens per second."""
+        if lookup_rate.cautious <= MIN_RATE:
+            return mtp_rate
+        # An MTP draft costs a pass of the block, so it must be likelier. A noisy timing may say otherwise.
+        mtp_growth = max(self.growth.values())
+        with_mtp = self._best_speedup(mtp_rate.value, mtp_growth)
+        with_lookup = self._best_speedup(lookup_rate.cautious, self.growth[False])
+        return mtp_rate if with_mtp > with_lookup else lookup_rate
+
+    def _best_speedup(self, chance: float, growth: float) -> float:
+        """Return what drafts of this chance gain at their best depth, as a multiple of the speed without them."""
+        tokens = 1.0
+        speedups = []
+        for depth in range(1, self.max_depth + 1):
+            tokens += chance**depth
+            speedups.append(tokens / (1 + depth) ** growth)
+        return speedups[-1] if self.fixed else max(speedups)
 
     def observe(self, sequences: int, drafts: int, mtp: bool, seconds: float) -> None:
         rows = min((size for size in self.sizes if size >= sequences + drafts), default=0) if drafts else sequences
@@ -109,7 +131,7 @@ class DepthPolicy:
         plain_seconds = self._known_cost(sequences, sequences, mtp=False)
         if rows >= 1.5 * sequences and plain_seconds and self._known_cost(sequences, rows, mtp):
             measured_growth = math.log(cost.seconds / plain_seconds, rows / sequences)
-            self.growth += (measured_growth - self.growth) / 2
+            self.growth[mtp] += (measured_growth - self.growth[mtp]) / 2
 
     def _plan(self, rates: list[AcceptanceRate]) -> list[int]:
         """Choose the likeliest drafts, as many as make the fastest step.
@@ -128,9 +150,9 @@ class DepthPolicy:
         for rows in self.sizes:
             if not count < rows < 1.5 * (count + len(candidates)):
                 continue
-            guess = seconds * (rows / previous_rows) ** (OPTIMISM * self.growth)
             chosen = candidates[: rows - count]
             mtp = any(rates[each.sequence].mtp for each in chosen)
+            guess = seconds * (rows / previous_rows) ** (OPTIMISM * self.growth[mtp])
             seconds = self._known_cost(count, rows, mtp) or guess
             previous_rows = rows
             accepted = sum(each.chance for each in chosen)

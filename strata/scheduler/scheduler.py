@@ -123,7 +123,7 @@ class Scheduler:
         in_flight = self.in_flight.popleft()
         outcomes = iter(result.outcomes)
         now = time.monotonic()
-        self._observe_time(in_flight, result.seconds)
+        self._observe_time(in_flight, result.seconds, result.idle_seconds)
         for scheduled in in_flight.abandoned:
             scheduled.sequence.spans_in_flight -= 1
             self._drop_checkpoint(scheduled)
@@ -436,7 +436,7 @@ class Scheduler:
         if scheduled.checkpoint is not None:
             self.cache.checkpoint_pool.drop(scheduled.checkpoint)
 
-    def _observe_time(self, in_flight: StepInFlight, seconds: float) -> None:
+    def _observe_time(self, in_flight: StepInFlight, seconds: float, idle_seconds: float) -> None:
         """Tell the policies how long a step took."""
         if in_flight.step.page_limit is not None or in_flight.step.abandons:  # Much of its time went to moving experts.
             return
@@ -452,7 +452,8 @@ class Scheduler:
             if all(self._is_typical_decode(each) for each in spans):
                 drafts = sum(each.span.num_drafts for each in spans)
                 mtp = any(each.span.num_lookahead for each in spans)
-                self.depth_policy.observe(len(spans), drafts, mtp, seconds)
+                # An accepted draft also saves the time between two steps, such as the wait for a grammar's masks.
+                self.depth_policy.observe(len(spans), drafts, mtp, seconds + idle_seconds)
 
     def _is_typical_decode(self, scheduled: ScheduledSpan) -> bool:
         """Return whether the span took as long as any that verifies so many drafts, and makes as many again."""

@@ -9,7 +9,6 @@ from strata.messages import MAX_MATCH, Outcome, Span
 from strata.scheduler.depth import AcceptanceRate, DepthPolicy
 
 INHERITED_TRIALS = 8  # A new sequence starts from the MTP rate of the others, weighted as this many trials.
-MTP_DISCOUNT = 0.9  # An MTP draft costs a pass of the block, so lookup wins with this share of its acceptance rate.
 NO_DRAFT = -1  # This equals no token, so a prompt lookup that found nothing counts as a miss.
 
 
@@ -21,22 +20,17 @@ class SpeculationState:
     depth: int = 0  # The policy last chose to verify this many.
     mtp_rate: AcceptanceRate | None = None  # It is None without an MTP block.
     lookup_rate: AcceptanceRate = field(default_factory=AcceptanceRate)  # This is the rate for `match_length`.
+    rate: AcceptanceRate = field(default_factory=AcceptanceRate)  # Of those two, this one's source promises more.
     # These describe what the device held after the last span that came back.
     drafts: list[int] = field(default_factory=list)
     from_mtp: bool = False
     match_length: int = 0
 
-    @property
-    def rate(self) -> AcceptanceRate:
-        """The acceptance rate of the source that promises more."""
-        if self.mtp_rate and MTP_DISCOUNT * self.mtp_rate.value >= self.lookup_rate.cautious:
-            return self.mtp_rate
-        return self.lookup_rate
-
     def begin(self, policy: DepthPolicy, has_mtp: bool) -> None:
         """Start from what the policy has learnt of other sequences."""
         self.mtp_rate = AcceptanceRate(policy.overall.value, INHERITED_TRIALS, mtp=True) if has_mtp else None
         self.lookup_rate = policy.by_match[0]
+        self.rate = self.mtp_rate or self.lookup_rate
 
     def forget_drafts(self) -> None:
         self.drafts = []
@@ -67,3 +61,4 @@ class SpeculationState:
         self.from_mtp = span.num_lookahead > 0
         self.match_length = outcome.match_length
         self.lookup_rate = policy.by_match[outcome.match_length]
+        self.rate = policy.better(self.mtp_rate, self.lookup_rate) if self.mtp_rate else self.lookup_rate

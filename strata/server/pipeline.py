@@ -65,6 +65,7 @@ def join_results(results: list[Result]) -> Result:
     return replace(
         results[-1],
         seconds=sum(each.seconds for each in results),
+        idle_seconds=0.0,  # While one stage idles, another is busy.
         experts=add_up([each.experts for each in results]),
         stages=[StageResult(each.seconds, each.experts) for each in results],
     )

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from strata.messages import MAX_DRAFTS, MAX_MATCH, Outcome, Sampling, Token
 from strata.scheduler.request import Request
@@ -20,6 +21,10 @@ class Guesser(Device):
     """Keeps no pages, which makes it quick. Every token is 0, and a wrong draft 1, as all are for a seed of 1."""
 
     copying = False  # lookup is then always right, beside an MTP block too
+    idle = 0  # plain steps between two steps
+
+    def run(self, step):
+        return replace(super().run(step), idle_seconds=0.01 * self.idle)
 
     def span(self, span):
         slot = self.slots[span.seq_slot]
@@ -35,6 +40,8 @@ class Guesser(Device):
 
 class Timed(Simulation):
     """A depth of None is `auto`."""
+
+    extra_per_pass = 0  # This is on top of COSTS.
 
     def __init__(self, source, streams, costs, depth=None, seed=0):
         drafts = MAX_DRAFTS if depth is None else depth
@@ -55,8 +62,9 @@ class Timed(Simulation):
         drafts = sum(span.num_drafts for span in step.spans) / len(step.spans)
         cost = float(np.interp(drafts, list(self.costs), list(self.costs.values())))
         if self.ready.mtp:
-            cost += MTP_PASS * (max(span.num_lookahead for span in step.spans) - drafts)
-        self.clock += 0 if step.spans[0].start == 0 else cost  # prompts are not timed
+            passes = max(span.num_lookahead for span in step.spans)
+            cost += MTP_PASS * (passes - drafts) + self.extra_per_pass * passes
+        self.clock += 0 if step.spans[0].start == 0 else cost + self.device.idle  # prompts are not timed
         return 0.01 * cost * self.random.gauss(1, NOISE)
 
     def time(self, accuracy, tokens):
@@ -131,6 +139,25 @@ def test_windows_that_become_cheap_are_tried_again(source):
     auto.costs = COSTS["resident"]
     auto.time(0.6, 10 * REPLY)
     assert auto.time(0.6, 4 * REPLY) < 0.85
+
+
+@pytest.mark.parametrize("source", ["mtp", "lookup"])
+def test_drafts_pay_sooner_where_the_device_waits_between_steps(source):
+    """As it does for a grammar's masks. By the steps' own time, these drafts would lose."""
+    auto = Timed(source, 1, "misses")
+    auto.device.idle = 2
+    auto.time(0.7, REPLY)
+    assert auto.time(0.7, 4 * REPLY) < 0.85 * 3
+
+
+@pytest.mark.parametrize("accuracy", [0.8, 1])
+def test_a_costly_block_does_not_hold_lookup_back(accuracy):
+    both = Timed("mtp", 1, "resident")
+    both.extra_per_pass = 0.6
+    both.time(accuracy, 2 * REPLY)
+    both.device.copying = True
+    full_depth = (COSTS["resident"][7] - 7 * MTP_PASS) / 8
+    assert both.time(accuracy, 2 * REPLY) < 1.25 * full_depth
 
 
 def test_only_the_streams_whose_drafts_hit_get_any():

@@ -139,6 +139,16 @@ async def test_an_exception_in_a_step_is_passed_on_with_its_cause(model):
     assert runner.process.returncode == 1
 
 
+async def test_a_result_says_how_long_the_runner_idled_before_its_step(model):
+    runner = await RunnerProcess.spawn(RunnerOptions(str(model), "cpu", slots=1, threads=1, cache_ram=1))
+    await runner.ready()
+    for _ in range(2):
+        await asyncio.sleep(0.1)
+        runner.send(Step([], [], []))
+        assert (await runner.result()).idle_seconds > 0.09
+    await runner.close()
+
+
 async def test_the_cache_and_saved_slots_outlive_the_server(model, session, tmp_path):
     flags, cache = (*FLAGS, "--slot-save-path", str(tmp_path)), tmp_path / "strata-cache"
     automatic, saved, damaged = ([first, *PROMPT * 5] for first in (5, 6, 7))
