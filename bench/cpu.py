@@ -1,16 +1,19 @@
 """Compare Strata through HTTP with llama.cpp in process, on the CPU: python bench/cpu.py MODEL.gguf --threads 2
 
-The two take turns, so that a busy machine slows both. Strata samples at temperature 1, and no prompt repeats.
+They take turns, so that a busy machine slows them all. Strata samples at temperature 1, and no prompt repeats.
 """
 
 import argparse
 import statistics
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 from peer import Peer
-from serving import load, memory_bytes, serve
+from serving import add_baseline_flag, load, memory_bytes, serve
 
 from strata.weights.reader import open_model
 
@@ -23,24 +26,40 @@ WARMUP_REPLY_TOKENS = 8
 FLOAT16_BYTES = 2
 
 
-class Rates(NamedTuple):
-    """The tokens per second of both servers in one test."""
+class Test(NamedTuple):
+    requests: int
+    prompt_tokens: int
+    reply_tokens: int  # With 1, the test times prefill.
 
-    peer: float
-    strata: float
+
+TESTS = {
+    "prefill": Test(1, LONG_PROMPT_TOKENS, 1),
+    "1 stream": Test(1, PROMPT_TOKENS, REPLY_TOKENS),
+    f"{MAX_REQUESTS} streams": Test(MAX_REQUESTS, PROMPT_TOKENS, REPLY_TOKENS),
+}
 
 
-def run_round(peer: Peer, url: str, seed: int) -> dict[str, Rates]:
-    """Run each test once on both servers, and return the rates by the test's name."""
-    peer_rate = peer.prefill(LONG_PROMPT_TOKENS)
-    result = load(url, 1, LONG_PROMPT_TOKENS, 1, seed)
-    tests = {"prefill": Rates(peer_rate, result.prompt_per_second or 0)}
-    for name, requests in (("1 stream", 1), (f"{MAX_REQUESTS} streams", MAX_REQUESTS)):
-        peer_rate = peer.decode(requests, PROMPT_TOKENS, REPLY_TOKENS)
-        result = load(url, requests, PROMPT_TOKENS, REPLY_TOKENS, seed)
-        tests[name] = Rates(peer_rate, result.decode_per_second or 0)
-    print("; ".join(f"{name} {rates.peer:.1f} and {rates.strata:.1f}" for name, rates in tests.items()), flush=True)
-    return tests
+def peer_rate(peer: Peer, test: Test, seed: int) -> float:
+    return peer.prefill(test.prompt_tokens) if test.reply_tokens == 1 else peer.decode(*test)
+
+
+def served_rate(url: str, test: Test, seed: int) -> float:
+    level = load(url, *test, seed)
+    return level.prompt_per_second if test.reply_tokens == 1 else level.decode_per_second
+
+
+def time_in_turns(engines: dict[str, Callable[[Test, int], float]], rounds: int) -> dict[str, dict[str, float]]:
+    """Return the median tokens a second of each test on each engine."""
+    for rate_of in engines.values():
+        rate_of(Test(1, LONG_PROMPT_TOKENS, WARMUP_REPLY_TOKENS), 0)
+    rates = {name: {engine: [] for engine in engines} for name in TESTS}
+    for seed in range(1, rounds + 1):
+        for name, test in TESTS.items():
+            for engine, rate_of in engines.items():
+                rates[name][engine].append(rate_of(test, seed))
+            print(name, *(f"{each[-1]:.1f}" for each in rates[name].values()), end="; ")
+        print(flush=True)
+    return {name: {engine: statistics.median(rates[name][engine]) for engine in engines} for name in TESTS}
 
 
 def cache_bytes(model: Path) -> int:
@@ -55,22 +74,25 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--rounds", type=int, default=5)
+    add_baseline_flag(parser)
     args = parser.parse_args()
 
     flags = "--device", "cpu", "-t", args.threads, "-np", MAX_REQUESTS, "-c", MAX_REQUESTS * SLOT_TOKENS
-    with serve(args.model, *flags) as (url, pid, ready):
+    with ExitStack() as stack:
+        url, pid, ready = stack.enter_context(serve(args.model, *flags))
         peer = Peer(args.model, args.threads, MAX_REQUESTS, SLOT_TOKENS)
-        peer.prefill(LONG_PROMPT_TOKENS)
-        load(url, 1, LONG_PROMPT_TOKENS, WARMUP_REPLY_TOKENS, seed=0)
-        rounds = [run_round(peer, url, seed) for seed in range(1, args.rounds + 1)]
+        engines = {"Strata": partial(served_rate, url), "llama.cpp": partial(peer_rate, peer)}
+        if args.baseline:
+            baseline_url, _, _ = stack.enter_context(serve(args.model, *flags, program=args.baseline))
+            engines["baseline"] = partial(served_rate, baseline_url)
+        medians = time_in_turns(engines, args.rounds)
         peak = memory_bytes(pid, "VmHWM")
 
     print(f"\n{args.model.name}, {args.threads} threads, medians of {args.rounds} rounds in tokens/s")
-    print(f"{'':10} {'llama.cpp':>10} {'Strata':>10} {'ratio':>7}")
-    for name in rounds[0]:
-        peer_rate = statistics.median(tests[name].peer for tests in rounds)
-        strata_rate = statistics.median(tests[name].strata for tests in rounds)
-        print(f"{name:10} {peer_rate:10.1f} {strata_rate:10.1f} {strata_rate / peer_rate:7.2f}")
+    print("The brackets give Strata's speed as a multiple.")
+    print(f"{'':10}", *(f"{engine:>16}" for engine in engines))
+    for name, rates in medians.items():
+        print(f"{name:10}", *(f"{rate:9.1f} ({rates['Strata'] / rate:.2f})" for rate in rates.values()))
     file_gb = args.model.stat().st_size / 1e9
     cache_gb = cache_bytes(args.model) / 1e9
     print(f"Ready in {ready:.1f} s. Peak memory {peak / 1e9:.2f} GB; file {file_gb:.2f}, cache {cache_gb:.2f}.")

@@ -1,20 +1,33 @@
 """Strata on a GPU, through HTTP: python bench/gpu.py MODEL.gguf [flags of strata-server]
 
-Reports medians of prefill, one stream and eight, the time to regenerate, and how many kernels were compiled when.
+Reports medians of one stream and eight, of prefill and of the time to regenerate, and how many kernels were compiled
+when. Each figure is printed as soon as it is measured. With --baseline, a table of ratios follows.
 """
 
+import argparse
 import random
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import triton
-from serving import call, load, make_parser, memory_bytes, metrics, serve, vram_mib
+import uvloop
+from latency import Gaps, gaps_beside, long_prompt
+from serving import PRESENT, add_baseline_flag, call, load, make_parser, memory_bytes, metrics, serve, vram_mib
 
-LONG_PROMPT, PROMPT, REGENERATED_PROMPT = 4096, 64, 8192
+from strata.loadtest import Server
+from strata.loadtest.client import connect
+
+PROMPT = 64
+PREFILL_PROMPT = 4096
+REGENERATED_PROMPT = 8192
 FIRST_TURN = 2048
 TURNS = 7
+UPLOADED_BYTES = "strata_expert_uploaded_bytes_total"
+
+Figure = tuple[str, list[float]]  # This is a name with its unit, and a value for each round.
 
 
 def compiled_kernels() -> int:
@@ -28,66 +41,122 @@ def completion_ms(url: str, **body: object) -> float:
 
 
 def regenerate_ms(url: str) -> float:
-    """The time for one token, when the same long prompt has been answered before."""
+    """Return the time for one token, when the same long prompt has been answered before."""
     prompt = random.choices(range(1000), k=REGENERATED_PROMPT)
     completion_ms(url, prompt=prompt, max_tokens=32, ignore_eos=True)
     return completion_ms(url, prompt=prompt, max_tokens=1, ignore_eos=True)
 
 
-def turn_ms(url: str, new_tokens: int) -> float:
-    """The median time for one token, when a cached prompt gains so many, as in an agent's turn."""
+def turns_ms(url: str, new_tokens: int) -> list[float]:
+    """Return the times for one token, each time that a cached prompt gains so many, as in an agent's turn."""
     prompt = random.choices(range(1000), k=FIRST_TURN)
     times = []
     for _ in range(1 + TURNS):
         times.append(completion_ms(url, prompt=prompt, max_tokens=1))
         prompt += random.choices(range(1000), k=new_tokens)
-    return statistics.median(times[1:])
+    return times[1:]
+
+
+async def stream_beside_prompt(url: str, tokens: int) -> Gaps:
+    async with connect(Server(url)) as client:
+        return await gaps_beside(client, long_prompt(client, tokens), streams=1)
+
+
+def decode_figures(url: str, args: argparse.Namespace) -> Iterator[Figure]:
+    for streams in args.streams:
+        levels = [load(url, streams, PROMPT, args.reply, seed) for seed in range(args.rounds)]
+        yield f"{streams} at once, tokens/s", [level.decode_per_second for level in levels]
+    hit_rate = metrics(url).get("strata_expert_hit_ratio")
+    if hit_rate is not None:
+        yield "their expert hit rate, %", [100 * hit_rate]
+    if args.after:
+        levels = [load(url, 1, args.after, args.reply, seed) for seed in range(args.rounds)]
+        yield f"prefill {args.after}, tokens/s", [level.prompt_per_second for level in levels]
+        yield f"1 after {args.after}, tokens/s", [level.decode_per_second for level in levels]
+        slot_bytes = metrics(url).get("strata_expert_bytes:vram")
+        if slot_bytes:
+            yield "expert slots then, GiB", [slot_bytes / 2**30]
+
+
+def prompt_figures(url: str, args: argparse.Namespace) -> Iterator[Figure]:
+    seeds = range(args.rounds)
+    if not args.decode_only:
+        yield "prefill, tokens/s", [load(url, 1, PREFILL_PROMPT, 1, seed).prompt_per_second for seed in seeds]
+        yield "regenerate, ms", [regenerate_ms(url) for _ in seeds]
+    for new_tokens in args.turns:
+        yield f"a turn of {new_tokens}, ms", turns_ms(url, new_tokens)
+
+
+def long_prompt_figures(url: str, tokens: int, rounds: int) -> Iterator[Figure]:
+    before = metrics(url).get(UPLOADED_BYTES)
+    levels = [load(url, 1, tokens, 1, seed) for seed in range(rounds)]
+    yield f"a prompt of {tokens}, tokens/s", [level.prompt_per_second for level in levels]
+    if before is not None:
+        yield "its uploads, GB", [(metrics(url)[UPLOADED_BYTES] - before) / rounds / 1e9]
+    gaps = uvloop.run(stream_beside_prompt(url, tokens))
+    yield "a stream beside it keeps, %", [100 * gaps.speed_share]
+    yield "its longest gap, ms", [gaps.longest_ms]
+    yield "the prompt then takes, s", [gaps.prompt_seconds]
+
+
+def all_figures(url: str, pid: int, args: argparse.Namespace) -> Iterator[Figure]:
+    yield from decode_figures(url, args)
+    yield from prompt_figures(url, args)
+    if args.long:
+        yield from long_prompt_figures(url, args.long, args.rounds)
+    if args.device != "cpu":
+        yield "VRAM in use, GiB", [vram_mib(pid) / 1024]
+    yield "RAM resident, GB", [memory_bytes(pid, "VmRSS") / 1e9]
+
+
+def measure(program: Sequence[str], flags: list[str], args: argparse.Namespace) -> dict[str, float]:
+    """Start a server, print its figures, and return their medians."""
+    medians = {}
+    before = compiled_kernels()
+    with tempfile.NamedTemporaryFile("w") as log, serve(args.model, *flags, log=log, program=program) as started:
+        url, pid, seconds = started
+        at_start = compiled_kernels()
+        print(f"{args.model.name}: ready in {seconds:.1f} s, having compiled {at_start - before} kernels")
+        for line in Path(log.name).read_text().splitlines():
+            if "expert" in line.lower() or "KV" in line:
+                print(line)
+        for name, values in all_figures(url, pid, args):
+            medians[name] = statistics.median(values)
+            by_round = " ".join(f"{each:.1f}" for each in values)
+            print(f"{name:30} {medians[name]:9.2f}   by round: {by_round}", flush=True)
+    print(f"{compiled_kernels() - at_start} kernels were compiled for requests", flush=True)
+    return medians
 
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--reply", type=int, default=512, help="tokens for each stream")
-    parser.add_argument("--decode-only", action="store_true")
-    parser.add_argument("--after", type=int, metavar="N", help="also time one stream after a prompt of N tokens")
-    parser.add_argument("--turns", type=int, nargs="+", default=[], metavar="N", help="also time turns of N tokens")
-    parser.add_argument("--restart", action="store_true", help="then start the server a second time")
+    add = parser.add_argument
+    add("model", type=Path)
+    add("--device", default="cuda")
+    add("--rounds", type=int, default=3)
+    add("--streams", type=int, nargs="*", default=[1, 8])
+    add("--reply", type=int, default=512, help="tokens for each stream")
+    add("--decode-only", action="store_true")
+    add("--after", type=int, metavar="N", help="also time one stream after a prompt of N tokens")
+    add("--turns", type=int, nargs="+", default=[], metavar="N", help="also time turns of N tokens")
+    add("--long", type=int, metavar="N", help="also time a prompt of N tokens, alone and beside a stream")
+    add("--restart", action="store_true", help="then start the server a second time")
+    add_baseline_flag(parser)
     args, flags = parser.parse_known_args()
-    flags = ["--device", "cuda", *flags]
+    flags = ["--device", args.device, *flags]
 
-    before, seeds, rows = compiled_kernels(), range(args.rounds), {}
-    with tempfile.TemporaryFile("w+") as log:
-        with serve(args.model, *flags, log=log) as (url, pid, seconds):
-            at_start = compiled_kernels()
-            print(f"{args.model.name}: ready in {seconds:.1f} s, having compiled {at_start - before} kernels")
-            for streams in args.streams:
-                rates = [load(url, streams, PROMPT, args.reply, seed).decode_per_second for seed in seeds]
-                rows[f"{streams} at once, tokens/s"] = rates
-            if (hits := metrics(url).get("strata_expert_hit_ratio")) is not None:
-                print(f"these streams had an expert hit rate of {hits:.1%}")
-            if args.after:
-                levels = [load(url, 1, args.after, args.reply, seed) for seed in seeds]
-                rows[f"prefill {args.after}, tokens/s"] = [level.prompt_per_second for level in levels]
-                rows[f"1 after {args.after}, tokens/s"] = [level.decode_per_second for level in levels]
-                if slot_bytes := metrics(url).get("strata_expert_bytes:vram"):
-                    print(f"after that prompt, the expert slots hold {slot_bytes / 2**30:.2f} GiB")
-            if not args.decode_only:
-                rows["prefill, tokens/s"] = [load(url, 1, LONG_PROMPT, 1, seed).prompt_per_second for seed in seeds]
-                rows["regenerate, ms"] = [regenerate_ms(url) for _ in seeds]
-            for new_tokens in args.turns:
-                rows[f"a turn of {new_tokens}, ms"] = [turn_ms(url, new_tokens)]
-            vram, ram = vram_mib(pid) / 1024, memory_bytes(pid, "VmRSS") / 1e9
-            print(f"{vram:.2f} GiB of VRAM in use; {ram:.1f} GB of RAM resident")
-        log.seek(0)
-        print(*(line for line in log if "expert" in line.lower() or "KV" in line), sep="", end="")
-    for name, values in rows.items():
-        print(f"{name:24} {statistics.median(values):8.1f}   by round: {' '.join(f'{each:.0f}' for each in values)}")
-    print(f"{compiled_kernels() - at_start} kernels were compiled for requests")
+    present = measure(PRESENT, flags, args)
     if args.restart:
+        before = compiled_kernels()
         with serve(args.model, *flags) as (_, _, seconds):
-            print(f"second start: ready in {seconds:.1f} s, having compiled {compiled_kernels() - at_start} kernels")
+            print(f"second start: ready in {seconds:.1f} s, having compiled {compiled_kernels() - before} kernels")
+    if args.baseline:
+        print("\nThe baseline", flush=True)
+        baseline = measure(args.baseline, flags, args)
+        print(f"\n{'':30} {'baseline':>9} {'present':>9} {'ratio':>6}")
+        for name, value in present.items():
+            if baseline.get(name):
+                print(f"{name:30} {baseline[name]:9.2f} {value:9.2f} {value / baseline[name]:6.2f}")
 
 
 if __name__ == "__main__":

@@ -16,10 +16,10 @@ import json
 import statistics
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
+from typing import NamedTuple
 
 import uvloop
 from PIL import Image
@@ -35,7 +35,23 @@ from strata.loadtest.workloads import Ask
 PROMPT = 64
 IMAGE_TOKENS = 4096  # at most
 LOG_LINES = 60
+RUNNING_REPLY = 4096
 SETTLED_CHUNKS = 32  # that each stream has had when the long prompt is sent
+
+
+class Gaps(NamedTuple):
+    """What running streams saw while another request was read."""
+
+    speed_share: float  # This is their speed then, as a share of that before.
+    longest_ms: float
+    median_ms: float
+    prompt_seconds: float  # The other request took so long to its first token.
+
+    def __str__(self) -> str:
+        return (
+            f"{self.speed_share:.0%} of their speed; longest gap {self.longest_ms:.0f} ms, "
+            f"median {self.median_ms:.1f} ms; the prompt took {self.prompt_seconds:.2f} s"
+        )
 
 
 def check(traces: list[Trace]) -> None:
@@ -50,21 +66,22 @@ async def play(client: Client, streams: int, prompt: int, reply: int) -> list[Tr
     return traces
 
 
-def long_prompt(client: Client, args: argparse.Namespace) -> Ask:
-    return next(client.traffic(Workload(args.long, 1)).conversation())
+def long_prompt(client: Client, tokens: int) -> Ask:
+    return next(client.traffic(Workload(tokens, 1)).conversation())
 
 
-def image(client: Client, args: argparse.Namespace) -> Ask:
-    Image.effect_noise(args.image, 32).save(file := io.BytesIO(), "JPEG")
+def image(width_and_height: tuple[int, int]) -> Ask:
+    file = io.BytesIO()
+    Image.effect_noise(width_and_height, 32).save(file, "JPEG")
     url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     body = {"messages": [message], "max_tokens": 1, "stream": True, "stream_options": {"include_usage": True}}
     return Ask("chat/completions", json.dumps(body).encode())
 
 
-async def gap(make_ask: Callable[[Client, argparse.Namespace], Ask], client: Client, args: argparse.Namespace) -> str:
-    run = Run(client, Workload(PROMPT, args.running_reply), Load(args.running, requests=args.running))
-    ask = make_ask(client, args)  # built now, so that it delays no stream
+async def gaps_beside(client: Client, ask: Ask, streams: int, max_reply: int = RUNNING_REPLY) -> Gaps:
+    """Send a request while so many streams are running."""
+    run = Run(client, Workload(PROMPT, max_reply), Load(streams, requests=streams))
 
     async def until_all(condition: Callable[[Trace], bool]) -> None:
         while not (run.traces and all(map(condition, run.traces))):
@@ -76,7 +93,8 @@ async def gap(make_ask: Callable[[Client, argparse.Namespace], Ask], client: Cli
     running = asyncio.create_task(run.play())
     try:
         await until_all(lambda trace: len(trace.chunks) >= SETTLED_CHUNKS)
-        await client.send(ask, long := Trace(perf_counter()))
+        long = Trace(perf_counter())
+        await client.send(ask, long)
         check([long])
         await until_all(lambda trace: trace.chunks[-1] > long.chunks[0])
     finally:
@@ -84,14 +102,21 @@ async def gap(make_ask: Callable[[Client, argparse.Namespace], Ask], client: Cli
         await asyncio.wait([running])
     pairs = [pair for trace in run.traces for pair in pairwise(trace.chunks)]
     before = [1000 * (b - a) for a, b in pairs if b <= long.sent]
-    during = [(1000 * (b - a), a - long.sent) for a, b in pairs if b > long.sent and a <= long.chunks[0]]
-    longest, at = max(during)
-    share = statistics.mean(before) / statistics.mean(ms for ms, _ in during)
-    return (
-        f"{share:.0%} of their speed; "
-        f"longest gap {longest:.0f} ms, {at:.2f} s into the {long.chunks[0] - long.sent:.2f} s of the prompt; "
-        f"median {statistics.median(ms for ms, _ in during):.1f} ms, and {statistics.median(before):.1f} ms before it"
+    during = [1000 * (b - a) for a, b in pairs if b > long.sent and a <= long.chunks[0]]
+    return Gaps(
+        speed_share=statistics.mean(before) / statistics.mean(during),
+        longest_ms=max(during),
+        median_ms=statistics.median(during),
+        prompt_seconds=long.chunks[0] - long.sent,
     )
+
+
+async def beside_prompt(client: Client, args: argparse.Namespace) -> Gaps:
+    return await gaps_beside(client, long_prompt(client, args.long), args.running, args.running_reply)
+
+
+async def beside_image(client: Client, args: argparse.Namespace) -> Gaps:
+    return await gaps_beside(client, image(args.image), args.running, args.running_reply)
 
 
 async def rate(client: Client, args: argparse.Namespace) -> str:
@@ -115,19 +140,21 @@ async def huge(client: Client, args: argparse.Namespace) -> str:
 async def measure(url: str, args: argparse.Namespace) -> bool:
     """Whether all went well. A part that fails does not stop the next."""
     parts = [
-        (args.long, f"{args.running} streams beside a prompt of {args.long}", partial(gap, long_prompt)),
-        (args.image, f"{args.running} streams beside an image", partial(gap, image)),
+        (args.long, f"{args.running} streams beside a prompt of {args.long}", beside_prompt),
+        (args.image, f"{args.running} streams beside an image", beside_image),
         (args.streams, f"{args.streams} streams of {args.reply}", rate),
         (args.huge, f"a prompt of {args.huge}", huge),
     ]
-    deadline, well = asyncio.get_running_loop().time() + args.deadline, True
+    deadline = asyncio.get_running_loop().time() + args.deadline
+    well = True
     async with connect(Server(url)) as client:
         for size, name, part in parts:
             try:
                 async with asyncio.timeout_at(deadline):
                     result = await part(client, args) if size else "skipped"
             except (StrataError, TimeoutError) as error:
-                result, well = str(error) or "past --deadline", False
+                result = str(error) or "past --deadline"
+                well = False
             print(f"{name}: {result}", flush=True)
     return well
 
@@ -139,7 +166,7 @@ def main() -> None:
     add("--long", type=int, default=32768, help="tokens in the prompt that is read beside running streams; 0 skips it")
     add("--image", type=int, nargs=2, metavar=("W", "H"), help="likewise an image, for nemotron: see images.py")
     add("--running", type=int, default=8, help="those streams")
-    add("--running-reply", type=int, default=4096, help="their limit; they are cancelled once the prompt is read")
+    add("--running-reply", type=int, default=RUNNING_REPLY, help="their limit; they end once the prompt is read")
     add("--streams", type=int, default=64, help="for the total rate; 0 skips it")
     add("--reply", type=int, default=512, help="tokens for each of them")
     add("--huge", type=int, default=131072, help="tokens in the prompt that is read alone; 0 skips it")
@@ -148,7 +175,8 @@ def main() -> None:
 
     beside = max(args.long, IMAGE_TOKENS) + args.running * (PROMPT + args.running_reply)
     pool = max(beside, args.streams * (2 * PROMPT + args.reply), args.huge) + 1024
-    sizes, well = ("-np", max(args.streams, args.running + 1), "-c", pool), False
+    sizes = "-np", max(args.streams, args.running + 1), "-c", pool
+    well = False
     with tempfile.TemporaryFile("w+") as log, tempfile.NamedTemporaryFile(suffix=".gguf") as projector:
         if args.image:
             from images import write_projector

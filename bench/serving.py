@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import socket
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from strata.loadtest import Level, Server, Workload, measure
 
 # A request that names no sampling gets varied tokens, whatever the model's defaults are. Later flags win.
 VARIED = "--temp", 1, "--top-k", 0, "--top-p", 1, "--min-p", 0
+PRESENT = sys.executable, "-m", "strata.server"  # This starts the Strata that the script itself imports.
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -29,20 +31,30 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     )
 
 
+def add_baseline_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--baseline",
+        type=shlex.split,
+        metavar="COMMAND",
+        help="also time the strata-server that this starts, such as an earlier version's",
+    )
+
+
 @contextmanager
 def serve(
     model: Path,
     *flags: object,
     log: IO | int | None = subprocess.DEVNULL,
-    prefix: Sequence[str] = (),
+    program: Sequence[str] = PRESENT,
     sampling: Sequence[object] = VARIED,
 ) -> Iterator[tuple[str, int, float]]:
-    """Yields the server's URL, its process id and the seconds until it was ready. `prefix` goes before its command."""
+    """Yields the server's URL, its process id and the seconds until it was ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    url, began = f"http://127.0.0.1:{port}", time.perf_counter()
+    url = f"http://127.0.0.1:{port}"
+    began = time.perf_counter()
     arguments = "--model", model, "--port", port, *sampling, *flags
-    command = [*prefix, sys.executable, "-m", "strata.server", *map(str, arguments)]
+    command = [*program, *map(str, arguments)]
     with subprocess.Popen(command, stdout=log) as process:
         try:
             while not is_ready(url):

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from serving import load, make_parser, memory_bytes, metrics, serve, vram_mib
+from serving import PRESENT, load, make_parser, memory_bytes, metrics, serve, vram_mib
 
 GIB, MB, GB = 1 << 30, 1e6, 1e9
 PROMPT, PREFILL_PROMPT = 64, 4096
@@ -121,7 +121,7 @@ def main() -> None:
         print(f"the disk reads {direct_read_rate(args.model) / GB:.2f} GB/s, direct and sequential")
     with (
         memory_limit(args.cgroup, args.limit) as prefix,
-        serve(args.model, *flags, log=None, prefix=prefix) as (url, pid, seconds),
+        serve(args.model, *flags, log=None, program=[*prefix, *PRESENT]) as (url, pid, seconds),
     ):
         print(f"{args.model.name}: ready in {seconds:.1f} s", flush=True)
         for requests in args.requests:

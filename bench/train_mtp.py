@@ -22,7 +22,7 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
-from serving import call, serve
+from serving import PRESENT, add_baseline_flag, call, serve
 from torch import Tensor, nn
 
 from strata.chat.tokenizer.tokenizer import Tokenizer
@@ -171,14 +171,21 @@ def report(path: Path, texts: list[str], depth: int) -> None:
             print(f"{temperature:11} {len(kept):7}", *rates, overall, flush=True)
 
 
-def compare_sources(path: Path, texts: list[str]) -> None:
+def compare_sources(path: Path, texts: list[str], baseline: list[str] | None) -> None:
     """Time each source of drafts. The servers take turns, so that a busy machine slows them all."""
     tasks = {"repeat": ([3 * text for text in texts], 0), "continue": (texts, 1)}
+    servers = {name: (PRESENT, flags) for name, flags in SOURCES.items()}
+    if baseline:
+        servers |= {f"baseline {name}": (baseline, flags) for name, flags in SOURCES.items()}
     print("Median tokens a second, and the share of tokens that were drafted")
-    print("task    ", *(f"{name:>14}" for name in SOURCES))
+    print("task    ", *(f"{name:>17}" for name in servers))
     with ExitStack() as stack:
-        common = "--device", "cpu", "-t", 1, "-c", 4096
-        urls = [stack.enter_context(serve(path, *common, *flags))[0] for flags in SOURCES.values()]
+        urls = []
+        for program, flags in servers.values():
+            url, _, _ = stack.enter_context(
+                serve(path, "--device", "cpu", "-t", 1, "-c", 4096, *flags, program=program)
+            )
+            urls.append(url)
         for task, (prompts, temperature) in tasks.items():
             timings: dict[str, list[dict]] = {url: [] for url in urls}
             for seed, prompt in enumerate(prompts):
@@ -191,7 +198,7 @@ def compare_sources(path: Path, texts: list[str]) -> None:
 def speed_text(timings: list[dict]) -> str:
     speed = statistics.median(each["predicted_per_second"] for each in timings)
     drafted = statistics.mean(each["draft_n_accepted"] / each["predicted_n"] for each in timings)
-    return f"{speed:8.0f} {drafted:5.0%}"
+    return f"{speed:11.0f} {drafted:5.0%}"
 
 
 def main() -> None:
@@ -199,6 +206,7 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--drafts", type=int, default=3, help="for each step of the server")
+    add_baseline_flag(parser)
     args = parser.parse_args()
 
     learnt, held_out = library()
@@ -207,7 +215,7 @@ def main() -> None:
             train(learnt, args.steps, Path(folder))
             convert(Path(folder), args.file, "q8_0")
     report(args.file, passages(held_out), args.drafts)
-    compare_sources(args.file, passages(held_out))
+    compare_sources(args.file, passages(held_out), args.baseline)
 
 
 if __name__ == "__main__":
