@@ -80,14 +80,19 @@ struct AttentionSpec {
 
     // Applies RoPE to one head in place.
     void rotate(float* x, const float* cos_sin) const {
-        int step = rope_interleaved ? 2 : 1;
-        int partner = rope_interleaved ? 1 : rope_pairs;
-        for (int i = 0; i < rope_pairs; i++, x += step, cos_sin += 2) {
-            float a = x[0];
-            float b = x[partner];
-            x[0] = a * cos_sin[0] - b * cos_sin[1];
-            x[partner] = b * cos_sin[0] + a * cos_sin[1];
-        }
+        auto rotate_pair = [&](int pair, float& first, float& second) {
+            const float cos = cos_sin[2 * pair];
+            const float sin = cos_sin[2 * pair + 1];
+            const float a = first;
+            const float b = second;
+            first = a * cos - b * sin;
+            second = b * cos + a * sin;
+        };
+        // With a loop for each layout, the compiler can use vectors.
+        if (rope_interleaved)
+            for (int i = 0; i < rope_pairs; i++) rotate_pair(i, x[2 * i], x[2 * i + 1]);
+        else
+            for (int i = 0; i < rope_pairs; i++) rotate_pair(i, x[i], x[rope_pairs + i]);
     }
 
     // Norms, scales and rotates a query.
