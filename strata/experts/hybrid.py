@@ -21,7 +21,7 @@ from strata.kernels.mailbox import NO_PREDICTION, PREDICTED_FOR_READS, PREDICTED
 from strata.kernels.types import ExpertWeights
 
 MAX_PREFETCH_ROWS = 8  # More rows keep PCIe busy with their own misses.
-LONG_STEP_ROWS = 512  # From here on, PCIe would idle again while the GPU computes, so such steps prefetch too.
+LONG_STEP_ROWS = 128  # From here on, PCIe would idle again while the GPU computes, so such steps prefetch too.
 
 
 class Part(NamedTuple):

@@ -116,7 +116,7 @@ class Placement:
 
     @property
     def prefetch(self) -> int:
-        """The most prefetches of one `route`, which adds one for every 512 predicted routes. It starts as 0."""
+        """The most prefetches of one `route`. A long step adds as many as PCIe has time for. It starts as 0."""
         return self.native.prefetch
 
     @prefetch.setter

@@ -80,11 +80,12 @@ def test_quantised_experts_agree_wherever_they_are(tiny, path):
 
 
 @needs_gpu
+@pytest.mark.parametrize("rows", [200, 600])  # The first runs as a graph.
 @pytest.mark.parametrize(("variant", "limit"), [(SMALL, 5e-5), ("deepseek4-odd", 3e-3)])  # its top-k flips
-def test_a_long_step_is_split_and_prefetches_unasked(tiny, variant, limit):
-    (model, file), tokens = tiny(variant), text(620)
+def test_a_long_step_is_split_and_prefetches_unasked(tiny, variant, limit, rows):
+    (model, file), tokens = tiny(variant), text(rows + 20)
     runner = start(file, "gpu", threads=2, expert_share=0.7, pcie_frac=0.3, prefetch=0, hybrid_rows=1024)
-    logits, positions = read(runner, tokens, [600] + [1] * 20)
+    logits, positions = read(runner, tokens, [rows] + [1] * 20)
     assert divergences(transformers_logits(model, tokens)[positions], logits).median() < limit
     totals = runner.experts.placement.statistics()
     assert totals.computed > 0 and totals.prefetched > 0 and not totals.streamed

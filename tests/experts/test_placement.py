@@ -177,6 +177,18 @@ def test_a_long_step_uploads_more_of_the_next_layer_early(rows, prefetch, upload
     assert (placement.route(0, ids, ids)[1] >= UPLOAD).sum() == uploads
 
 
+@pytest.mark.parametrize(
+    ("rows", "experts", "uploads"), [(8, 64, 0), (128, 200, 6), (128, 256, 8), (128, 31, 2), (1024, 256, 16)]
+)
+def test_a_turn_uploads_early_for_as_long_as_the_gpu_reads_its_experts(rows, experts, uploads):
+    placement = placement_of([(256, 0), (256, 0)], [512])
+    ids = np.arange(8 * rows).reshape(rows, 8) % experts
+    assert (placement.route(0, ids, ids)[1] >= UPLOAD).sum() == uploads
+    placement.route(1, ids)
+    assert placement.statistics().prefetches_used == uploads
+    assert placement.counts()[1].tolist() == np.bincount(ids.ravel(), minlength=256).tolist()
+
+
 @pytest.mark.parametrize("misses", [1, 2, 7])
 @pytest.mark.parametrize("share", [0.05, 0.35, 0.9])
 def test_the_share_of_uploads_holds_in_the_long_run(share, misses):

@@ -20,7 +20,10 @@ constexpr double MAX_OWED = 4;                // Owing this many uploads forces 
 constexpr int MANY_MISSES = 6;                // With fewer, one side is late however they are split.
 constexpr double NUDGE = 0.01;
 constexpr double MIN_SHARE = 0.1;
-constexpr int ROUTES_PER_UPLOAD = 512;  // The GPU works through so many, dense parts included, during one upload.
+// During one upload, the GPU computes so many routes, dense parts included, or reads so many experts from VRAM.
+constexpr int ROUTES_PER_UPLOAD = 512;
+constexpr int EXPERTS_PER_UPLOAD = 32;
+constexpr int MAX_SHORT_ROWS = 8;  // For a step of up to so many rows, `prefetch` is measured, and nothing is added.
 // Predicted experts are read only while this share of them gets used, since a wrong read delays the needed ones.
 constexpr double MIN_READ_PRECISION = 0.5;
 constexpr double PRECISION_SMOOTHING = 0.01;
@@ -352,9 +355,19 @@ void Placement::rebalance(bool cpu_was_late) {
     *leaning = std::clamp(*leaning + (cpu_was_late ? NUDGE : -NUDGE), MIN_SHARE - upload_share, 1 - upload_share);
 }
 
+// Returns how many uploads fit in the time that the GPU works on a layer of such a step, during which PCIe would idle.
+int Placement::uploads_while_computing(Choices choices) {
+    if (choices.rows <= MAX_SHORT_ROWS) return 0;
+    int experts = 0;
+    for (int id : choices.all())
+        if (id >= 0) experts += rows[id]++ == 0;
+    std::ranges::fill(rows, 0);
+    return std::max(choices.rows * choices.top_k / ROUTES_PER_UPLOAD, experts / EXPERTS_PER_UPLOAD);
+}
+
 void Placement::prefetch_layer(int index, Choices predicted, int32_t* prefetch_slots) {
     const Tiers::Layer& layer = tiers.layers[index];
-    const int limit = std::min(prefetch + predicted.rows * predicted.top_k / ROUTES_PER_UPLOAD, max_uploads[index]);
+    const int limit = std::min(prefetch + uploads_while_computing(predicted), max_uploads[index]);
     in_order_of_rank(predicted, [&](int id) {
         if (int(last_prefetched.size()) == limit) return false;
         if (layer.in_vram.has(id) || !tiers.is_ready_in_ram({index, id})) return true;

@@ -112,6 +112,7 @@ private:
     void take_hits(int layer, int32_t* slots);
     void place_misses(int layer, int num_rows, int32_t* slots);
     int share_of(int misses, int num_rows);
+    int uploads_while_computing(Choices);
     void prefetch_layer(int layer, Choices predicted, int32_t* prefetch_slots);
     void read_predicted(int layer, Choices predicted);
     void judge_predictions(int layer);
