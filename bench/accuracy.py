@@ -15,7 +15,8 @@ from logits import distance, strata_logits
 
 from strata.runner.devices import open_device
 
-CHUNK, STEPS = 256, 512
+CHUNK = 256
+STEPS = 512
 
 
 def peer_logits(path: Path, tokens: list[int], kv_bits: int) -> torch.Tensor:
@@ -41,7 +42,8 @@ def main() -> None:
     with torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_pretrained(args.checkpoint, dtype=torch.float32)
         original = model(torch.tensor([tokens]), logits_to_keep=1 + STEPS).logits[0]
-    kernels, counts = open_device(args.device, None), [CHUNK] * (args.prompt // CHUNK) + [1] * STEPS
+    kernels = open_device(args.device, None)
+    counts = [CHUNK] * (args.prompt // CHUNK) + [1] * STEPS
     print(f"{'mean KL, top-1':24} {'transformers: Strata':>22} {'transformers: peer':>22} {'peer: Strata':>22}")
     for path in args.files:
         ours = strata_logits(path, kernels, tokens, counts, args.kv_bits)[-1 - STEPS :]

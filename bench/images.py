@@ -19,7 +19,11 @@ import torch
 from strata.messages import ImageInput
 from strata.vision import Encoder, open_encoder
 
-LAYERS, WIDTH, HIDDEN, MERGER, MODEL_WIDTH = 32, 1280, 5120, 20480, 4096
+LAYERS = 32
+WIDTH = 1280
+HIDDEN = 5120
+MERGER = 20480
+MODEL_WIDTH = 4096
 KEYS = {
     "embedding_length": WIDTH,
     "feed_forward_length": HIDDEN,
@@ -29,7 +33,8 @@ KEYS = {
     "image_min_pixels": 1024 * 256,
     "image_max_pixels": 13312 * 256,
 }
-SIZES = {(640, 480): 30, (1920, 1080): 5, (2048, 1664): 3, (212992, 16): 1}  # and runs; the last two are the largest
+# Each size of image has its number of runs. The last two are the largest.
+SIZES = {(640, 480): 30, (1920, 1080): 5, (2048, 1664): 3, (212992, 16): 1}
 MIB = 2**20
 
 
@@ -42,13 +47,13 @@ def write_projector(path: Path, layers: int = LAYERS) -> None:
     writer.add_array("clip.vision.image_mean", [0.48, 0.46, 0.41])
     writer.add_array("clip.vision.image_std", [0.27, 0.26, 0.28])
     pool = (0.02 * torch.randn(WIDTH * HIDDEN)).bfloat16().view(torch.uint16).numpy()
-    pool = np.tile(pool, 4 * MERGER // HIDDEN)  # every tensor is cut from this
+    pool = np.tile(pool, 4 * MERGER // HIDDEN)  # Every tensor is cut from this.
 
     def random(name: str, *shape: int) -> None:
         writer.add_tensor(name, pool[: np.prod(shape)].reshape(shape), raw_dtype=gguf.GGMLQuantizationType.BF16)
 
     def layer(name: str, outputs: int, inputs: int | None = None) -> None:
-        """A norm, if it has no `inputs`."""
+        """Add a linear layer, or a norm if it has no `inputs`."""
         if inputs:
             random(f"{name}.weight", outputs, inputs)
         else:
@@ -75,19 +80,21 @@ def write_projector(path: Path, layers: int = LAYERS) -> None:
 
 def random_image(encoder: Encoder, width: int, height: int) -> ImageInput:
     rows, columns = encoder.projector.grid(width, height)
-    width, height = min(width, columns * encoder.projector.side), min(height, rows * encoder.projector.side)
+    width = min(width, columns * encoder.projector.side)
+    height = min(height, rows * encoder.projector.side)
     return ImageInput(0, width, height, np.random.default_rng(0).bytes(3 * width * height), rows, columns)
 
 
 def milliseconds(encoder: Encoder, image: ImageInput) -> tuple[float, float]:
-    """From pixels in RAM until the last launch, and until the rows are there."""
-    started, stages = time.perf_counter(), encoder.encode(image)
+    """Return the times from pixels in RAM until the last launch, and until the rows are there."""
+    started = time.perf_counter()
+    stages = encoder.encode(image)
     try:
         while True:
             next(stages)
     except StopIteration as end:
         launched = time.perf_counter()
-        if not end.value.sum().isfinite():  # which waits for the GPU
+        if not end.value.sum().isfinite():  # This waits for the GPU.
             raise SystemExit("the rows are not finite") from None
     return 1000 * (launched - started), 1000 * (time.perf_counter() - started)
 
@@ -105,7 +112,8 @@ def main() -> None:
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(args.device)
     print(f"{torch.cuda.get_device_name(args.device)}, weights {weights / MIB:.0f} MiB" if on_gpu else "CPU")
-    planned, peak = encoder.working_bytes(), 0
+    planned = encoder.working_bytes()
+    peak = 0
     for (width, height), runs in SIZES.items() if on_gpu else [((640, 480), 1)]:
         image = random_image(encoder, width, height)
         _, first = milliseconds(encoder, image)
@@ -114,7 +122,8 @@ def main() -> None:
         line = f"{width}x{height}, {image.tokens} tokens: {median:.1f} ms"
         line += f" (launches {launches:.1f}, first {first:.1f})"
         if on_gpu:
-            peak = max(peak, used := torch.cuda.max_memory_allocated(args.device) - weights)
+            used = torch.cuda.max_memory_allocated(args.device) - weights
+            peak = max(peak, used)
             torch.cuda.reset_peak_memory_stats(args.device)
             line += f"; peak {used / MIB:.0f} MiB"
         print(line, flush=True)

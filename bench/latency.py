@@ -33,10 +33,10 @@ from strata.loadtest.report import Trace, summarise
 from strata.loadtest.workloads import Ask
 
 PROMPT = 64
-IMAGE_TOKENS = 4096  # at most
+IMAGE_TOKENS = 4096  # No image has more.
 LOG_LINES = 60
 RUNNING_REPLY = 4096
-SETTLED_CHUNKS = 32  # that each stream has had when the long prompt is sent
+SETTLED_CHUNKS = 32  # Each stream has had so many when the long prompt is sent.
 
 
 class Gaps(NamedTuple):
@@ -138,7 +138,7 @@ async def huge(client: Client, args: argparse.Namespace) -> str:
 
 
 async def measure(url: str, args: argparse.Namespace) -> bool:
-    """Whether all went well. A part that fails does not stop the next."""
+    """Return whether all went well. A part that fails does not stop the next."""
     parts = [
         (args.long, f"{args.running} streams beside a prompt of {args.long}", beside_prompt),
         (args.image, f"{args.running} streams beside an image", beside_image),

@@ -16,7 +16,7 @@ from strata.runner.devices import open_device
 from strata.weights.reader import open_model
 
 VOCAB = 1024
-COUNTS = [400, 200, 30, 12, 12] + [4] * 10 + [1] * 40  # every path of each back end
+COUNTS = [400, 200, 30, 12, 12] + [4] * 10 + [1] * 40  # These reach every path of each back end.
 
 
 def cut(source: Path, target: Path, layers: int, experts: int) -> None:
@@ -29,7 +29,8 @@ def cut(source: Path, target: Path, layers: int, experts: int) -> None:
             writer.add_key_value(key, changed.get(key, value), gguf.GGUFValueType.get_type(value))
     for name, tensor in file.tensors.items():
         if not name.startswith("blk.") or int(name.split(".")[1]) < layers:
-            by_expert, by_token = "_exps" in name or "gate_inp" in name, name in ("token_embd.weight", "output.weight")
+            by_expert = "_exps" in name or "gate_inp" in name
+            by_token = name in ("token_embd.weight", "output.weight")
             kept = experts if by_expert else VOCAB if by_token else None
             writer.add_tensor(name, tensor.data[:kept], raw_dtype=tensor.type)
     writer.write_header_to_file()
@@ -49,7 +50,8 @@ def compare(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    cutting, comparing = commands.add_parser("cut"), commands.add_parser("compare")
+    cutting = commands.add_parser("cut")
+    comparing = commands.add_parser("compare")
     cutting.add_argument("source", type=Path)
     cutting.add_argument("target", type=Path)
     cutting.add_argument("--layers", type=int, default=3)

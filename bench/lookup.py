@@ -34,7 +34,7 @@ TASKS = {
 
 
 def ask(url: str, prompt: str, tokens: int) -> tuple[str, dict[str, float]]:
-    """The reply and its timings. The prompt is read afresh, so that it rounds alike each time."""
+    """Return the reply and its timings. The prompt is read afresh, so that it rounds alike each time."""
     messages = [{"role": "user", "content": prompt}]
     reply = call(f"{url}/v1/chat/completions", messages=messages, temperature=0, max_tokens=tokens, cache_prompt=False)
     message = reply["choices"][0]["message"]
@@ -42,17 +42,15 @@ def ask(url: str, prompt: str, tokens: int) -> tuple[str, dict[str, float]]:
 
 
 def compare(task: str, urls: list[str], rounds: int, tokens: int) -> bool:
-    """Prints a row, and returns whether all replies were equal."""
+    """Print a row, and return whether all replies were equal."""
     replies = [[ask(url, TASKS[task], tokens) for url in urls] for _ in range(rounds)]
     plain, drafting = ([timings for _, timings in side] for side in zip(*replies, strict=True))
     off, on = (statistics.median(each["predicted_per_second"] for each in side) for side in (plain, drafting))
     count, drafted, kept = (
         sum(each[key] for each in drafting) for key in ("predicted_n", "draft_n", "draft_n_accepted")
     )
-    equal, accepted = (
-        len({text for pair in replies for text, _ in pair}) == 1,
-        f"{kept / drafted:.1%}" if drafted else "-",
-    )
+    equal = len({text for pair in replies for text, _ in pair}) == 1
+    accepted = f"{kept / drafted:.1%}" if drafted else "-"
     speeds = f"{off:8.1f} {on:8.1f} {on / off:6.2f}"
     print(f"{task:6} {count / rounds:6.0f} {speeds} {drafted / rounds:8.0f} {accepted:>9} {equal!s:>6}", flush=True)
     return equal

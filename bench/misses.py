@@ -23,7 +23,7 @@ from strata.kernels.specs import RELU2, SWIGLU, ActivationSpec
 from strata.kernels.types import ExpertWeights, Weight
 from strata.weights.stored import QuantType
 
-# Experts, those used by a row, width, inner width, activation, the down matrix's type; requests as (rows, misses).
+# A model is its experts, top_k, hidden size, inner size, activation and down type, and requests as (rows, misses).
 MODELS = {
     "qwen36": (
         (256, 8, 2048, 512, SWIGLU, QuantType.Q5_K),
@@ -34,11 +34,11 @@ MODELS = {
         [(1, 3), (1, 10), (8, 30), (8, 70), (1024, 256)],
     ),
 }
-PAUSE = 50e-6  # between requests, for the rest of a layer
+PAUSE = 50e-6  # These seconds between requests stand for the rest of a layer.
 
 
 def stack(type: QuantType, count: int, outputs: int, width: int) -> Weight:
-    """Any two of these bytes are a small, normal float16."""
+    """Return random experts. Any two of their bytes are a small, normal float16."""
     values, size = gguf.GGML_QUANT_SIZES[type]
     one = np.random.default_rng(0).integers(0x08, 0x18, (outputs, width // values * size), np.uint8)
     data = WeightMemory().take(count * one.size).reshape(count, *one.shape)
@@ -60,10 +60,17 @@ def make_mailbox() -> Mailbox:
 def measure(
     dispatcher: Dispatcher, mailbox: Mailbox, shape: tuple[int, int, int], rows: int, misses: int, seconds: float
 ) -> tuple[float, float]:
-    """Median times to plan and result. In a batch, every fourth miss has a second row; in a chunk, a fair share."""
-    (layers, count, used), rng, plans, results = shape, np.random.default_rng(0), [], []
+    """Return the median times until the plan and until the result.
+
+    In a batch, every fourth miss has a second row. In a prefill chunk, each has its fair share of the rows.
+    """
+    layers, count, used = shape
+    rng = np.random.default_rng(0)
+    plans = []
+    results = []
     asked, planned, done = (memoryview(flag.numpy()) for flag in (mailbox.asked, mailbox.planned, mailbox.done))
-    request, ids = mailbox.request.numpy()[:4], mailbox.ids.numpy()[: rows * used].reshape(rows, used)
+    request = mailbox.request.numpy()[:4]
+    ids = mailbox.ids.numpy()[: rows * used].reshape(rows, used)
     each = 1 + (np.arange(misses) % 4 == 3) * (rows > 1) if rows <= 8 else rows * used // count
     order = np.repeat(np.arange(misses), each)
     end = time.perf_counter() + seconds
@@ -89,7 +96,8 @@ def run(name: str, options: argparse.Namespace) -> None:
     size = sum(weight.data.numel() for weight in (layers[0].gate, layers[0].up, layers[0].down) if weight)
     layers += [make_layer(count, *sizes) for _ in range(round(options.gb * 1e9 / size) - 1)]
     for threads, isa in product(options.threads, options.isa):
-        mailbox, placement = make_mailbox(), Placement([(count, 0)] * len(layers), [PoolDivision(0, 0, 0, 0)])
+        mailbox = make_mailbox()
+        placement = Placement([(count, 0)] * len(layers), [PoolDivision(0, 0, 0, 0)])
         dispatcher = Dispatcher(
             CpuKernels(threads, isa), [RoutedLayer(layer, used) for layer in layers], placement, mailbox
         )

@@ -17,7 +17,7 @@ def _log_errors(level: int, text: bytes, _: object) -> None:
 
 
 class Peer:
-    """On the CPU, with room for `streams` sequences of `tokens` tokens. Rates are in tokens/s."""
+    """It runs on the CPU, with room for `streams` sequences of `tokens` tokens. Rates are in tokens/s."""
 
     def __init__(self, path: Path, threads: int, streams: int, tokens: int) -> None:
         llama.llama_log_set(_log_errors, None)
@@ -28,10 +28,13 @@ class Peer:
         if not model:
             raise SystemExit(f"llama.cpp cannot load {path}")
         params = llama.llama_context_default_params()
-        params.n_ctx, params.n_seq_max, params.n_outputs_max = streams * tokens, streams, streams
+        params.n_ctx = streams * tokens
+        params.n_seq_max = streams
+        params.n_outputs_max = streams
         params.n_batch = params.n_ubatch = tokens
         params.n_threads = params.n_threads_batch = threads
-        self._context, self._batch = llama.llama_init_from_model(model, params), llama.llama_batch_init(tokens, 0, 1)
+        self._context = llama.llama_init_from_model(model, params)
+        self._batch = llama.llama_batch_init(tokens, 0, 1)
         if not self._context:
             raise SystemExit("llama.cpp cannot make a context")
         self._vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
@@ -51,13 +54,17 @@ class Peer:
         llama.llama_memory_clear(llama.llama_get_memory(self._context), True)
 
     def _step(self, streams: range, start: int, count: int) -> float:
-        """Gives each stream `count` tokens, and returns the seconds taken."""
-        batch, tokens = self._batch, self._random.integers(self._vocab, size=len(streams) * count).tolist()
+        """Give each stream `count` tokens, and return the seconds taken."""
+        batch = self._batch
+        tokens = self._random.integers(self._vocab, size=len(streams) * count).tolist()
         batch.n_tokens = len(tokens)
         for row, token in enumerate(tokens):
             index, offset = divmod(row, count)
-            batch.token[row], batch.pos[row], batch.logits[row] = token, start + offset, offset == count - 1
-            batch.n_seq_id[row], batch.seq_id[row][0] = 1, streams[index]
+            batch.token[row] = token
+            batch.pos[row] = start + offset
+            batch.logits[row] = offset == count - 1
+            batch.n_seq_id[row] = 1
+            batch.seq_id[row][0] = streams[index]
         began = time.perf_counter()
         if llama.llama_decode(self._context, batch) or not np.isfinite(
             llama.llama_get_logits_ith(self._context, -1)[0]

@@ -13,9 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from serving import call, make_parser, serve
+from serving import call, drop_from_page_cache, make_parser, serve
 
-REPLY, TURN = 16, 32  # tokens
+REPLY_TOKENS = 16
+TURN_TOKENS = 32
 
 
 def complete(url: str, prompt: list[int], reply: int, **more: object) -> dict:
@@ -24,20 +25,14 @@ def complete(url: str, prompt: list[int], reply: int, **more: object) -> dict:
 
 
 def first_token(url: str, prompts: list[list[int]], **more: object) -> tuple[float, int]:
-    """The median seconds, and the most tokens that one of them computed."""
-    seconds, computed = [], []
+    """Return the median seconds, and the most tokens that one of them computed."""
+    seconds = []
+    computed = []
     for prompt in prompts:
         began = time.perf_counter()
         computed.append(complete(url, prompt, 1, **more)["timings"]["prompt_n"])
         seconds.append(time.perf_counter() - began)
     return statistics.median(seconds), max(computed)
-
-
-def drop_from_page_cache(files: list[Path]) -> None:
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main() -> None:
@@ -56,7 +51,9 @@ def main() -> None:
         with serve(args.model, *flags, log=args.log) as (url, _, _):
             vocab = range(call(f"{url}/v1/models")["data"][0]["meta"]["n_vocab"])
             prompts = [draw(vocab, k=args.tokens) for _ in range(2 * args.repeat)]
-            turns = [each + complete(url, each, REPLY)["tokens"] + draw(vocab, k=TURN) for each in prompts]
+            turns = [
+                each + complete(url, each, REPLY_TOKENS)["tokens"] + draw(vocab, k=TURN_TOKENS) for each in prompts
+            ]
             stopped = time.perf_counter()
         files = list(Path(folder).glob("*/*"))
         size = sum(file.stat().st_size for file in files) / len(turns)
@@ -65,11 +62,11 @@ def main() -> None:
             f"stopping took {time.perf_counter() - stopped:.1f} s",
             flush=True,
         )
-        drop_from_page_cache(files)
+        drop_from_page_cache(*files)
         with serve(args.model, *flags, log=args.log) as (url, _, _):
-            complete(url, draw(vocab, k=TURN), 2)  # what a first request costs is not the disk's doing
+            complete(url, draw(vocab, k=TURN_TOKENS), 2)  # A first request has costs that are not the disk's.
             rows = {"read ahead": first_token(url, turns[args.repeat :])}
-            drop_from_page_cache(files)
+            drop_from_page_cache(*files)
             rows["from the disk"] = first_token(url, turns[: args.repeat])
             rows["recomputed"] = first_token(url, turns[: args.repeat], cache_prompt=False)
     for name, (seconds, computed) in rows.items():

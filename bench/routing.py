@@ -47,9 +47,12 @@ REPLAYED = [
     "请详细介绍中国茶文化的历史和主要茶类。",
     "Escribe una receta detallada de paella, con consejos para principiantes.",
 ]
-TOKENS, CONTEXT = 320, 512  # of each reply, and with its prompt
+TOKENS = 320  # Each reply has so many.
+CONTEXT = 512
 HALF_LIVES = (1, 16, 64, 256, math.inf)
-CACHED, SHARES, STREAMS = (0.12, 0.37), (0.35, 1), (1, len(REPLAYED))
+CACHED = (0.12, 0.37)
+SHARES = (0.35, 1)
+STREAMS = (1, len(REPLAYED))
 
 
 class Recorder(CpuKernels):
@@ -68,7 +71,8 @@ class Recorder(CpuKernels):
         return super().linear(x, weights)
 
     def route(self, logits: Tensor, routing: RoutingSpec, batch: Batch) -> tuple[Tensor, Tensor]:
-        (x, router), (ids, weights) = self.last_product, super().route(logits, routing, batch)
+        x, router = self.last_product
+        ids, weights = super().route(logits, routing, batch)
         predicted = super().route(super().linear(self.earlier, router), routing, batch)[0] if self.routes else ids
         self.routes.append(np.stack([ids.numpy(), predicted.numpy()]))
         self.earlier: Activations = x
@@ -77,12 +81,17 @@ class Recorder(CpuKernels):
 
 def record(path: Path) -> np.ndarray:
     """Return (ids and predictions, replies, tokens, layers, top_k). The first layer's predictions mean nothing."""
-    metadata, kernels, prompts = open_model(path).metadata, Recorder(), PROFILED + REPLAYED
-    tokenizer, pages = Tokenizer(metadata), CONTEXT // PAGE_TOKENS
+    metadata = open_model(path).metadata
+    kernels = Recorder()
+    prompts = PROFILED + REPLAYED
+    tokenizer = Tokenizer(metadata)
+    pages = CONTEXT // PAGE_TOKENS
     template = load_template(metadata, tokenizer)
     assert template, "the model has no chat template"
     runner = build(RunnerOptions(str(path), context=CONTEXT * len(prompts), slots=len(prompts), cache_ram=0), kernels)
-    lengths, steps, endless = [], [], dict.fromkeys(tokenizer.stop_tokens, -math.inf)
+    lengths = []
+    steps = []
+    endless = dict.fromkeys(tokenizer.stop_tokens, -math.inf)
     for slot, prompt in enumerate(prompts):
         tokens = template.encode([{"role": "user", "content": prompt}])
         admission = Admission(slot, Sampling(temperature=0.8, top_p=0.95, logit_bias=endless, seed=slot), [], [], [])
@@ -98,7 +107,8 @@ def record(path: Path) -> np.ndarray:
 
 
 def skewed(replies: int, tokens: int, layers: int, experts: int = 256, used: int = 8) -> np.ndarray:
-    random, share = np.random.default_rng(0), common_share(experts, used, cached=0.37, hits=0.75)
+    random = np.random.default_rng(0)
+    share = common_share(experts, used, cached=0.37, hits=0.75)
     bias = share**0.5 * random.standard_normal((layers, experts))
     logits = (bias + (1 - share) ** 0.5 * random.standard_normal((tokens, layers, experts)) for _ in range(replies))
     return np.stack([np.argpartition(-each, used)[..., :used].astype(np.int32) for each in logits])
@@ -106,7 +116,8 @@ def skewed(replies: int, tokens: int, layers: int, experts: int = 256, used: int
 
 def filled_placement(ids: np.ndarray, cached: float, scoring: Scoring, profiled: bool) -> tuple[Placement, int]:
     """Return a placement as a server starts with it, and its number of slots."""
-    layers, experts = ids.shape[2], int(ids.max()) + 1
+    layers = ids.shape[2]
+    experts = int(ids.max()) + 1
     counts = [np.bincount(ids[: len(PROFILED), :, layer].ravel(), minlength=experts) for layer in range(layers)]
     pool = PoolDivision(vram_slots=round(cached * experts * layers), ram_slots=0, stream_slots=0, frozen_slots=0)
     placement = Placement([(experts, 0)] * layers, [pool], scoring)
@@ -134,7 +145,8 @@ def replay(
         return np.ascontiguousarray(groups.transpose(0, 2, 3, 1, 4)).reshape(-1, layers, streams, trace.shape[-1])
 
     placement, _ = filled_placement(ids, cached, scoring, profiled)
-    placement.upload_share, placement.prefetch = share, prefetch
+    placement.upload_share = share
+    placement.prefetch = prefetch
     for chosen, guessed in zip(steps(ids), steps(ids if predicted is None else predicted), strict=True):
         for layer in range(layers):
             placement.route(layer, chosen[layer], guessed[layer + 1] if prefetch and layer + 1 < layers else None)
@@ -175,7 +187,8 @@ def after_long_prompt(ids: np.ndarray, cached: float, seeds: bool) -> tuple[floa
     """
     placement, slots = filled_placement(ids, cached, DEFAULT_SCORING, profiled=True)
     placement.upload_share = SHARES[0]
-    layers, experts = range(ids.shape[2]), int(ids.max()) + 1
+    layers = range(ids.shape[2])
+    experts = int(ids.max()) + 1
     seeded = 0
     for reply in ids[len(PROFILED) :]:
         placement.resize(0, range(slots // 4, slots))

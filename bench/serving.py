@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shlex
 import socket
 import subprocess
@@ -48,7 +49,7 @@ def serve(
     program: Sequence[str] = PRESENT,
     sampling: Sequence[object] = VARIED,
 ) -> Iterator[tuple[str, int, float]]:
-    """Yields the server's URL, its process id and the seconds until it was ready."""
+    """Yield the server's URL, its process id and the seconds until it was ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -73,7 +74,7 @@ def is_ready(url: str) -> bool:
 
 
 def call(url: str, **body: object) -> dict:
-    """A POST, or without a body a GET."""
+    """Send a POST, or without a body a GET, and return the answer."""
     request = urllib.request.Request(
         url, json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}
     )
@@ -96,11 +97,18 @@ def metrics(url: str) -> dict[str, float]:
 
 
 def load(url: str, streams: int, prompt: int, reply: int, seed: int) -> Level:
-    """One request for each stream, sampled at temperature 1. No prompt repeats."""
+    """Send one request for each stream, sampled at temperature 1. No prompt repeats."""
     level = uvloop.run(measure(Server(url), Workload(prompt, reply, 1.0, seed), streams, streams, warm_up=False))
     if level.errors:
         raise SystemExit(f"a request failed: {level.errors[0]}")
     return level
+
+
+def drop_from_page_cache(*paths: Path) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def family(pid: int) -> list[int]:
@@ -108,13 +116,13 @@ def family(pid: int) -> list[int]:
 
 
 def memory_bytes(pid: int, field: str) -> int:
-    """Of a process and its descendants: VmHWM is the peak resident size, and VmRSS the present one. Linux only."""
+    """Return the resident size of a process and its descendants. VmHWM is its peak, and VmRSS its present value."""
     statuses = (Path(f"/proc/{each}/status").read_text() for each in family(pid))
     return sum(int(status.split(f"{field}:")[1].split()[0]) for status in statuses) << 10
 
 
 def vram_by_process(pid: int) -> list[int]:
-    """The MiB of a process and of each descendant on a GPU. A container may hide their ids: then those of all."""
+    """Return the MiB that a process and each descendant have on a GPU. If a container hides their ids, list all."""
     query = "nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"
     used = [tuple(map(int, line.split(b","))) for line in subprocess.check_output(query).splitlines()]
     ours = family(pid)
@@ -122,5 +130,5 @@ def vram_by_process(pid: int) -> list[int]:
 
 
 def vram_mib(pid: int) -> int:
-    """Of a process and its descendants, as nvidia-smi sees it."""
+    """Return the VRAM of a process and its descendants, as nvidia-smi sees it."""
     return sum(vram_by_process(pid))

@@ -22,11 +22,11 @@ import uvloop
 from serving import make_parser, parse_metrics, serve, vram_mib
 from visitors import Visitors
 
-SAMPLES = 40  # of memory, in each half
-SLACK_SHARE = 0.03  # of growth that still counts as flat
+SAMPLES = 40  # Memory is measured so often in each half.
+SLACK_SHARE = 0.03  # So much growth still counts as flat.
 SETTLE_SECONDS = 30
-ALARMS = "Traceback", "NaN", "never retrieved", "cannot read", "cannot write"  # in the server's log
-ERASED = "computed again: No such file"  # a visitor has erased a slot that another was reading
+ALARMS = "Traceback", "NaN", "never retrieved", "cannot read", "cannot write"  # The log must have none of these.
+ERASED = "computed again: No such file"  # A visitor has erased a slot that another was reading.
 
 
 def is_runner(process: psutil.Process) -> bool:
@@ -37,11 +37,13 @@ def is_runner(process: psutil.Process) -> bool:
 
 class Soak:
     def __init__(self, session: aiohttp.ClientSession, pid: int, args: argparse.Namespace) -> None:
-        self.session, self.server, self.args = session, psutil.Process(pid), args
+        self.session = session
+        self.server = psutil.Process(pid)
+        self.args = args
         self.visitors = Visitors(session, args.prompt, args.reply, args.patience)
         self.problems: Counter[str] = self.visitors.problems
         self.memory: list[dict[str, float]] = []
-        self.slowest_health = 0.0  # seconds
+        self.slowest_health = 0.0  # This is in seconds.
         self.has_gpu = shutil.which("nvidia-smi") is not None
 
     @property
@@ -50,7 +52,8 @@ class Soak:
         return sorted(filter(is_runner, self.server.children()), key=lambda each: each.pid)
 
     async def run(self) -> None:
-        args, visitors = self.args, self.visitors
+        args = self.args
+        visitors = self.visitors
         await visitors.prepare()
         faults = [signal.SIGKILL] * args.kills + [signal.SIGSTOP] * args.hangs
         due = [index * SAMPLES // (len(faults) + 1) for index in range(1, len(faults) + 1)]
@@ -83,9 +86,11 @@ class Soak:
         return sizes
 
     async def strike(self, fault: signal.Signals) -> None:
-        loop, runners = asyncio.get_running_loop(), self.runners
+        loop = asyncio.get_running_loop()
+        runners = self.runners
         lost = runners[self.visitors.faults % len(runners)]  # The stages of a layer split take turns.
-        began, self.visitors.faults = loop.time(), self.visitors.faults + 1
+        began = loop.time()
+        self.visitors.faults += 1
         lost.send_signal(fault)
         async with asyncio.timeout(self.args.patience):
             while await self.healthy():
@@ -102,7 +107,7 @@ class Soak:
             return response.status == 200
 
     async def time_health(self) -> None:
-        """Shows whether any handler holds the server's event loop."""
+        """Show whether any handler holds the server's event loop."""
         clock = asyncio.get_running_loop().time
         while True:
             began = clock()
@@ -126,7 +131,8 @@ class Soak:
         # The pool's size moves, so all three figures must come from one scrape.
         pages, free, cached = (int(metrics[f"strata_kv_pages{part}"]) for part in ("", "_free", "_cached"))
         print(f"the pool ends with {metrics['strata_kv_borrowed_pages']:.0f} borrowed pages")
-        restarts, tokens = metrics["strata_runner_restarts_total"], metrics["llamacpp:tokens_predicted_total"]
+        restarts = metrics["strata_runner_restarts_total"]
+        tokens = metrics["llamacpp:tokens_predicted_total"]
         print(f"pages: {free} free and {cached} cached of {pages}; {restarts:.0f} restarts; {tokens:.0f} tokens made")
         if free + cached != pages:
             self.problems["pages are neither free nor cached"] += 1
@@ -153,9 +159,11 @@ class Soak:
 
 
 async def soak(url: str, pid: int, args: argparse.Namespace) -> tuple[Counter[str], list[psutil.Process]]:
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+    connector = aiohttp.TCPConnector(limit=0)
+    timeout = aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
-        await (run := Soak(session, pid, args)).run()
+        run = Soak(session, pid, args)
+        await run.run()
     return run.problems, run.runners
 
 

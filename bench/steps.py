@@ -13,11 +13,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
 from torch.profiler import ProfilerActivity, profile
 
+from strata.kernels.types import PAGE_TOKENS
 from strata.messages import Admission, RunnerOptions, Sampling, Span, Step
 from strata.runner.build import build
 from strata.runner.devices import open_device
@@ -28,42 +30,57 @@ from strata.server.process import ALLOCATOR
 from strata.util.flags import log_to_stdout
 from strata.weights.reader import open_model
 
-PAGES = 64  # for each sequence
-PROMPT, SETTLING, STEPS = 8, 60, 120
+PAGES = 64  # Each sequence gets so many.
+PROMPT = 8
+LONG_PROMPT = 4096
+SETTLING_STEPS = 60
+TIMED_STEPS = 120
 
 
-def read(runner: Runner, streams: int, count: int, ahead: int) -> None:
-    samplings = (Sampling(top_k=20, top_p=0.95, seed=random.randrange(2**32)) for _ in range(streams))
-    admissions = [Admission(slot, sampling, [], [], []) for slot, sampling in enumerate(samplings)]
-    prompts = [random.choices(range(runner.ready.vocab), k=count) for _ in range(streams)]
-    pages = [[*range(slot * PAGES, (slot + 1) * PAGES)] for slot in range(streams)]
-    spans = [Span(slot, 0, count, prompts[slot], True, pages[slot], num_lookahead=ahead) for slot in range(streams)]
-    runner.launch(Step(admissions, [], spans)).outcomes()
+def prefill(runner: Runner, streams: int, tokens: int, drafts: int) -> None:
+    """Start so many sequences with random prompts, and make their first drafts."""
+    admissions = []
+    spans = []
+    for slot in range(streams):
+        sampling = Sampling(top_k=20, top_p=0.95, seed=random.randrange(2**32))
+        admissions.append(Admission(slot, sampling, [], [], []))
+        prompt = random.choices(range(runner.ready.vocab), k=tokens)
+        pages = list(range(slot * PAGES, (slot + 1) * PAGES))
+        spans.append(Span(slot, 0, tokens, prompt, True, pages, num_lookahead=drafts))
+    runner.launch(Step(admissions, [], spans, page_limit=streams * PAGES)).outcomes()
 
 
 def decode(runner: Runner, streams: int, drafts: int) -> tuple[float, Step]:
-    """The median seconds of a step, with two in flight as in the server."""
-    read(runner, streams, PROMPT, drafts)
+    """Return the median seconds of a step, with two in flight as in the server, and that step."""
+    prefill(runner, streams, PROMPT, drafts)
     step = Step([], [], [Span(slot, 0, 1 + drafts, [], True, [], drafts, drafts) for slot in range(streams)])
-    ends, earlier = [], runner.launch(step)
-    for _ in range(SETTLING + STEPS):
-        earlier, _ = runner.launch(step), earlier.outcomes()
+    ends = []
+    earlier = runner.launch(step)
+    for _ in range(SETTLING_STEPS + TIMED_STEPS):
+        later = runner.launch(step)
+        earlier.outcomes()
         ends.append(time.perf_counter())
+        earlier = later
     earlier.outcomes()
-    return statistics.median(b - a for a, b in zip(ends[SETTLING:], ends[SETTLING + 1 :], strict=False)), step
+    return statistics.median(end - start for start, end in pairwise(ends[SETTLING_STEPS:])), step
 
 
 def break_down(run: Callable[[], object]) -> None:
+    """Print the time of each kernel that `run` launches. Those after the sampler are listed apart."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         run()
     kernels = [each for each in trace.events() if each.device_type.name == "CUDA"]
     kernels.sort(key=lambda each: each.time_range.end)
     kernels = kernels[[each.name for each in kernels].index("feed_tokens") :]
-    times, reached, part = defaultdict(list), kernels[0].time_range.start, ""
+    times = defaultdict(list)
+    reached = kernels[0].time_range.start
+    part = ""
     for before, kernel in zip(kernels[:1] + kernels, kernels, strict=False):
         name = f"{kernel.name} after {before.name}" if kernel.name in ("matvec", "gemm") else kernel.name
         times[(part + name)[:44]].append(kernel.time_range.end - reached)
-        reached, part = kernel.time_range.end, "then " if kernel.name == "accept_tokens" else part
+        reached = kernel.time_range.end
+        if kernel.name == "accept_tokens":
+            part = "then "
     for name, each in sorted(times.items(), key=lambda item: -sum(item[1])):
         print(f"  {name:44} {len(each):4} x {sum(each) / len(each):7.1f} = {sum(each):7.0f} µs")
 
@@ -92,6 +109,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--drafts", type=int, nargs="*", default=[0, 1, 3, 7])
     parser.add_argument("--kernels", action="store_true", help="break down plain steps, those of 3 drafts and prefill")
+    parser.add_argument("--device", default="cuda", help="with cpu, --kernels cannot be used")
     parser.add_argument("--vram", type=float)
     parser.add_argument("-t", "--threads", type=int)
     args = parser.parse_args()
@@ -99,8 +117,16 @@ def main() -> None:
     log_to_stdout()
     logging.getLogger("strata").setLevel(logging.DEBUG)
     slots = max(args.streams)
-    sizes = {"context": slots * PAGES * 64, "slots": slots, "threads": args.threads, "cache_ram": 0, "vram": args.vram}
-    runner = build(RunnerOptions(args.model, **sizes, expert_profile_save="none"), open_device("cuda", None))
+    options = RunnerOptions(
+        args.model,
+        context=slots * PAGES * PAGE_TOKENS,
+        slots=slots,
+        threads=args.threads,
+        cache_ram=0,
+        vram=args.vram,
+        expert_profile_save="none",
+    )
+    runner = build(options, open_device(args.device, args.threads))
     compile_kernels(runner)
     warm_up(runner)
     for streams in args.streams:
@@ -110,13 +136,12 @@ def main() -> None:
         if streams == 1:
             gigabytes = weight_bytes_per_token(runner, Path(args.model)) / 1e9
             print(f"a token reads {gigabytes:.2f} GB of weights, at {gigabytes / plain:.0f} GB/s")
-        for drafts in (
-            each for each in args.drafts if runner.forward.mtp and streams * (1 + each) <= runner.ready.max_decode_rows
-        ):
-            report(runner, streams, drafts, f"{drafts} drafts", plain, args.kernels and drafts == 3)
+        for drafts in args.drafts:
+            if runner.forward.mtp and streams * (1 + drafts) <= runner.ready.max_decode_rows:
+                report(runner, streams, drafts, f"{drafts} drafts", plain, args.kernels and drafts == 3)
     if args.kernels:
-        print("a prompt of 4096 tokens")
-        break_down(partial(read, runner, 1, 4096, 0))
+        print(f"a prompt of {LONG_PROMPT} tokens")
+        break_down(partial(prefill, runner, 1, LONG_PROMPT, 0))
     runner.experts.save(closing=True)
 
 

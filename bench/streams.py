@@ -37,7 +37,7 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def spent(pid: int, field: str) -> list[float]:
-    """CPU seconds of the client, the server and its runner; then MB of the last two."""
+    """Return the CPU seconds of the client, the server and its runner, and then the MB of the last two."""
     server = psutil.Process(pid)
     children = server.children()
     runner = sum(memory_bytes(child.pid, field) for child in children)
@@ -52,7 +52,7 @@ def growth(args: argparse.Namespace, flags: list[str]) -> None:
         with serve(args.model, *flags) as (url, pid, _):
             load(url, 1, 8, 8, seed=0)
             for process in psutil.Process(pid), *psutil.Process(pid).children():
-                Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # forgets the peak of loading
+                Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # This forgets the peak of loading.
             before = spent(pid, "VmRSS")
             level = load(url, streams, prompt, args.reply, seed=1)
             client, server, runner, *memory = (b - a for a, b in zip(before, spent(pid, "VmHWM"), strict=True))
@@ -63,12 +63,13 @@ def growth(args: argparse.Namespace, flags: list[str]) -> None:
 
 
 def bodies() -> Iterator[tuple[str, bytes, dict[str, Any]]]:
-    """Each with its name and the options of its request. All but the first three are within the size limit."""
+    """Yield each body with its name and its request's options. All but the first three are within the size limit."""
 
     def message(content: bytes) -> bytes:
         return b'{"messages": [{"role": "user", "content": "' + content + b'"}]}'
 
-    room, deep = MAX_BODY_BYTES - 1024, b"[" * MAX_DEPTH + b"]" * MAX_DEPTH
+    room = MAX_BODY_BYTES - 1024
+    deep = b"[" * MAX_DEPTH + b"]" * MAX_DEPTH
     yield "64 MiB, declared", b" " * 2**26, {}
     yield "64 MiB, chunked", b" " * 2**26, {"chunked": True}
     yield "4 GiB, gzipped", gzip.compress(b" " * 2**28) * 16, {"headers": {"Content-Encoding": "gzip"}}
@@ -85,14 +86,15 @@ def bodies() -> Iterator[tuple[str, bytes, dict[str, Any]]]:
 
 
 async def refusal(session: aiohttp.ClientSession, data: bytes, options: dict[str, Any]) -> tuple[int, float, float]:
-    """The status, the seconds until it came, and the longest that /health took meanwhile."""
+    """Return the status, the seconds until it came, and the longest that /health took meanwhile."""
 
     async def send() -> tuple[int, float]:
         began = time.perf_counter()
         async with session.post("/v1/chat/completions", data=io.BytesIO(data), **options) as response:
             return response.status, time.perf_counter() - began
 
-    sending, longest = asyncio.create_task(send()), 0.0
+    sending = asyncio.create_task(send())
+    longest = 0.0
     while not sending.done():
         began = time.perf_counter()
         async with session.get("/health"):

@@ -137,7 +137,8 @@ def qwen_keys(layers: int, heads: int, value_heads: int, experts: int, used: int
 
 
 def qwen_mixer(f: File, i: int, attends: bool, width: int, heads: int, value_heads: int) -> None:
-    b, values = f"blk.{i}.", value_heads * 128
+    b = f"blk.{i}."
+    values = value_heads * 128
     if attends:
         for name, rows in (("q", heads * 512), ("k", 512), ("v", 512)):
             f.matrix(f"{b}attn_{name}", Q.Q8_0, rows, width)
@@ -294,7 +295,8 @@ def deepseek4(path: str, layers: int = 43) -> File:
             f.matrix(b + "indexer.attn_q_b", Q.Q8_0, 8192, 1024)
             f.matrix(b + "indexer.proj", Q.BF16, 64, 4096)
         if i < 3:
-            first, stride = RNG.integers(256, size=(129280, 1)), 2 * RNG.integers(128, size=(129280, 1)) + 1
+            first = RNG.integers(256, size=(129280, 1))
+            stride = 2 * RNG.integers(128, size=(129280, 1)) + 1
             distinct = first + np.arange(6) * stride
             f.array(b + "ffn_gate_tid2eid.weight", (distinct % 256).astype(np.int32))
         else:
@@ -354,7 +356,8 @@ def gemma4(path: str, layers: int = 30, dense: bool = False) -> File:
     f.array("rope_freqs.weight", np.float32([1] * 64 + [1e30] * 192))
     kind = Q.Q4_K if dense else Q.Q8_0
     for i in range(layers):
-        b, head_dim = f"blk.{i}.", 256 if slides[i] else 512
+        b = f"blk.{i}."
+        head_dim = 256 if slides[i] else 512
         for name in ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"):
             f.norm(b + name, width)
         f.filled(b + "layer_output_scale.weight", 1.0, 1)

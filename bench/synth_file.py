@@ -14,9 +14,10 @@ from strata.weights.stored import QuantType as Q
 
 RNG = np.random.default_rng(0)
 POOL_BYTES = 48 << 20
-WEIGHT_STD, EMBEDDING_STD = 0.016, 64.0
-SCALE_OFFSET = {Q.Q2_K: 80, Q.Q3_K: 108, Q.Q6_K: 208}  # of the f16 block scale; 0 in the other types
-MIN_OVER_SCALE = {Q.Q2_K: 1.5, Q.Q4_K: 7.5, Q.Q5_K: 15.5, Q.Q4_1: -7.5, Q.Q5_1: -15.5}  # centres the weights on zero
+WEIGHT_STD = 0.016
+EMBEDDING_STD = 64.0
+SCALE_OFFSET = {Q.Q2_K: 80, Q.Q3_K: 108, Q.Q6_K: 208}  # A block's scale starts at this byte, or else at 0.
+MIN_OVER_SCALE = {Q.Q2_K: 1.5, Q.Q4_K: 7.5, Q.Q5_K: 15.5, Q.Q4_1: -7.5, Q.Q5_1: -15.5}  # This centres the weights.
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 IMAGE_MARKERS = ["<img>", "<image>", "</img>"]  # Nemotron's
 TEMPLATE = (
@@ -27,17 +28,17 @@ TEMPLATE = (
 
 @cache
 def random_blocks(kind: Q) -> np.ndarray:
-    """A pool of valid blocks, one a row, that every tensor of this type is cut from."""
+    """Return a pool of valid blocks, one a row, that every tensor of this type is cut from."""
     size = BLOCK_SIZES[kind][1]
     if kind in (Q.F32, Q.F16, Q.BF16):
         values = RNG.standard_normal((POOL_BYTES // size, 1), np.float32) * WEIGHT_STD
         return gguf.quantize(values, kind).view(np.uint8)
     blocks = RNG.integers(0, 256, (POOL_BYTES // size, size), np.uint8)
     if kind == Q.MXFP4:
-        blocks[:, 0] = 119  # a scale of 1/256
+        blocks[:, 0] = 119  # This is a scale of 1/256.
         return blocks
     if kind == Q.NVFP4:
-        blocks[:, :4] = 3  # scales of 3/512
+        blocks[:, :4] = 3  # These are scales of 3/512.
         return blocks
 
     def set_scale(d: float) -> None:
@@ -57,10 +58,12 @@ def random_blocks(kind: Q) -> np.ndarray:
 
 
 def common_share(experts: int, used: int, cached: float, hits: float) -> float:
-    """The share of embedding variance in the common direction that gives this routing skew."""
-    bias, noise = RNG.standard_normal((16, 1, experts)), RNG.standard_normal((16, 256, experts))
+    """Return the share of embedding variance in the common direction that gives this routing skew."""
+    bias = RNG.standard_normal((16, 1, experts))
+    noise = RNG.standard_normal((16, 256, experts))
     popular = bias >= np.quantile(bias, 1 - cached, axis=-1, keepdims=True)
-    low, high = 0.0, 1.0
+    low = 0.0
+    high = 1.0
     for _ in range(12):
         share = (low + high) / 2
         chosen = np.argpartition(-(share**0.5 * bias + (1 - share) ** 0.5 * noise), used, axis=-1)[..., :used]
@@ -85,7 +88,8 @@ class File:
     has_weights = True  # Otherwise they are left as holes.
 
     def __init__(self, path: str, arch: str, pre: str, vocab: int, width: int, skew: float, keys: dict) -> None:
-        self.path, self.writer = path, gguf.GGUFWriter(f"{path}.part", arch)
+        self.path = path
+        self.writer = gguf.GGUFWriter(f"{path}.part", arch)
         self.tensors: dict[str, Tensor] = {}
         for key, value in {"context_length": 262144, "embedding_length": width, **keys}.items():
             if isinstance(value, np.ndarray):
@@ -147,17 +151,20 @@ class File:
             print(f"{example.shape[-1]} do not fill {kind.name}'s blocks of {block_values}")
 
     def write(self) -> None:
-        """Named only when whole: a file that was cut short would load, and its zeroed routers hit every cache."""
-        w, part = self.writer, f"{self.path}.part"
+        """Write the file, and name it last. One that was cut short would load, and hit every cache."""
+        w = self.writer
+        part = f"{self.path}.part"
         for name, tensor in self.tensors.items():
             w.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.size, raw_dtype=tensor.kind)
         w.write_header_to_file()
         w.write_kv_data_to_file()
         w.write_ti_data_to_file()
         w.close()
-        pieces, offset = [], w.ggml_pad(os.path.getsize(part), 32)
+        pieces = []
+        offset = w.ggml_pad(os.path.getsize(part), 32)
         for tensor in self.tensors.values():
-            at, count = offset, tensor.size
+            at = offset
+            count = tensor.size
             while self.has_weights and at < offset + count:
                 if tensor.data is None:
                     pool = random_blocks(tensor.kind)

@@ -4,7 +4,6 @@ Reports medians of one request, eight and prefill, with what each read from the 
 page cache. With --long, a long prompt then arrives beside running requests, and short chats are timed again after it.
 """
 
-import os
 import statistics
 import subprocess
 import tempfile
@@ -15,10 +14,13 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from serving import PRESENT, load, make_parser, memory_bytes, metrics, serve, vram_mib
+from serving import PRESENT, drop_from_page_cache, load, make_parser, memory_bytes, metrics, serve, vram_mib
 
-GIB, MB, GB = 1 << 30, 1e6, 1e9
-PROMPT, PREFILL_PROMPT = 64, 4096
+GIB = 1 << 30
+MB = 1e6
+GB = 1e9
+PROMPT = 64
+PREFILL_PROMPT = 4096
 DISK_SAMPLE_MIB = 2048
 MAX_RECOVERY_ROUNDS = 40
 seeds = count()
@@ -31,12 +33,6 @@ def direct_read_rate(path: Path) -> float:
     command = ["dd", f"if={path}", "of=/dev/null", "iflag=direct", "bs=16M", f"count={size // 16}", "status=none"]
     subprocess.check_call(command)
     return (size << 20) / (time.perf_counter() - began)
-
-
-def drop_from_page_cache(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager
@@ -86,7 +82,8 @@ def long_prompt_beside_requests(url: str, tokens: int, reply: int) -> None:
     with ThreadPoolExecutor(1) as thread:
         long = thread.submit(load, url, 1, tokens, 32, next(seeds))
         began = time.perf_counter()
-        served, borrowed = 0, 0.0
+        served = 0
+        borrowed = 0.0
         while not long.done():
             load(url, 2, PROMPT, 16, next(seeds))
             served += 2

@@ -35,7 +35,9 @@ from strata.scheduler.scheduler import Scheduler
 from strata.weights.convert import convert
 from strata.weights.reader import open_model
 
-VOCAB, WIDTH, END = 1024, 128, "<|endoftext|>"
+VOCAB = 1024
+WIDTH = 128
+END = "<|endoftext|>"
 CONFIG = {
     "vocab_size": VOCAB, "hidden_size": WIDTH, "num_hidden_layers": 3, "full_attention_interval": 3,
     "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
@@ -46,10 +48,14 @@ CONFIG = {
     },
     "max_position_embeddings": 1024, "bos_token_id": 0, "eos_token_id": 0, "mtp_num_hidden_layers": 1,
 }  # fmt: skip
-BATCH, LENGTH, LEARNING_RATE = 8, 128, 4e-3
-TRAINED_DRAFTS = 2  # the second teaches the block to follow its own hidden row
-HELD_OUT = 10  # one module in so many
-PROMPTS, PROMPT_CHARACTERS, REPLY = 64, 200, 48
+BATCH = 8
+LENGTH = 128
+LEARNING_RATE = 4e-3
+TRAINED_DRAFTS = 2  # The second teaches the block to follow its own hidden row.
+HELD_OUT = 10  # One module in so many is not trained on.
+PROMPTS = 64
+PROMPT_CHARACTERS = 200
+REPLY = 48
 SOURCES = {"--mtp 0": ["--mtp", 0], "--lookup": ["--lookup"], "default": []}
 TIMED_REPLY = 256
 
@@ -60,26 +66,31 @@ class Block(nn.Module):
     def __init__(self, trunk: nn.Module) -> None:
         super().__init__()
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (copy.deepcopy(trunk.norm) for _ in range(3))
-        self.fc, self.layers = nn.Linear(2 * WIDTH, WIDTH, bias=False), copy.deepcopy(trunk.layers[-1:])
+        self.fc = nn.Linear(2 * WIDTH, WIDTH, bias=False)
+        self.layers = copy.deepcopy(trunk.layers[-1:])
 
     def forward(self, embedded: Tensor, before: Tensor, rotary: nn.Module) -> Tensor:
         """Each token meets the hidden row of the position before it."""
-        before, length = F.pad(before[:, :-1], (0, 0, 1, 0)), embedded.shape[1]
+        before = F.pad(before[:, :-1], (0, 0, 1, 0))
+        length = embedded.shape[1]
         x = self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(before)], 2))
-        mask, positions = torch.full((1, 1, length, length), -math.inf).triu(1), torch.arange(length).expand(3, 1, -1)
+        mask = torch.full((1, 1, length, length), -math.inf).triu(1)
+        positions = torch.arange(length).expand(3, 1, -1)
         return self.norm(self.layers[0](x, rotary(x, positions), attention_mask=mask))
 
 
 def library() -> tuple[list[str], list[str]]:
-    """The modules to learn from, and those held out."""
+    """Return the modules to learn from, and those held out."""
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     texts = [path.read_text(encoding="utf-8") for path in paths]
     return [text for index, text in enumerate(texts) if index % HELD_OUT], texts[::HELD_OUT]
 
 
 def train_tokenizer(texts: list[str]) -> tokenizers.Tokenizer:
-    bpe, byte_level = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel
-    bpe.pre_tokenizer, bpe.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    bpe.pre_tokenizer = byte_level(add_prefix_space=False)
+    bpe.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=VOCAB, special_tokens=[END], initial_alphabet=byte_level.alphabet(), show_progress=False
     )
@@ -88,11 +99,13 @@ def train_tokenizer(texts: list[str]) -> tokenizers.Tokenizer:
 
 
 def losses(model: nn.Module, block: Block, tokens: Tensor) -> list[Tensor]:
-    """The trunk's against the text, then each draft's against the trunk, whose choice it has to guess."""
-    trunk, inputs = model.model, tokens[:, :-1]
+    """Return the trunk's loss against the text, then each draft's against the trunk, whose choice it has to guess."""
+    trunk = model.model
+    inputs = tokens[:, :-1]
     hidden = trunk(inputs, use_cache=False).last_hidden_state
     logits = model.lm_head(hidden).flatten(0, 1)
-    found, target = [F.cross_entropy(logits, tokens[:, 1:].flatten())], logits.detach().softmax(1)
+    found = [F.cross_entropy(logits, tokens[:, 1:].flatten())]
+    target = logits.detach().softmax(1)
     for _ in range(TRAINED_DRAFTS):
         hidden = block(trunk.embed_tokens(inputs), hidden, trunk.rotary_emb)
         found.append(F.cross_entropy(model.lm_head(hidden).flatten(0, 1), target))
@@ -100,10 +113,11 @@ def losses(model: nn.Module, block: Block, tokens: Tensor) -> list[Tensor]:
 
 
 def train(texts: list[str], steps: int, folder: Path) -> None:
-    """Leaves a checkpoint in the folder."""
+    """Train both, and leave a checkpoint in the folder."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    bpe, config = train_tokenizer(texts), transformers.AutoConfig.for_model("qwen3_5_moe_text", **CONFIG)
+    bpe = train_tokenizer(texts)
+    config = transformers.AutoConfig.for_model("qwen3_5_moe_text", **CONFIG)
     corpus = torch.tensor([token for text in texts for token in bpe.encode(text).ids]).unfold(0, LENGTH + 1, 1)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     block = Block(model.model)
@@ -131,8 +145,8 @@ def passages(texts: list[str]) -> list[str]:
     return ["".join(lines[start : start + PROMPT_CHARACTERS])[:PROMPT_CHARACTERS] for start in starts]
 
 
-def windows(runner: Runner, requests: list[Request]) -> Iterator[int]:
-    """How many drafts each window of the full depth kept. The API tells only their sum."""
+def accepted_counts(runner: Runner, requests: list[Request]) -> Iterator[int]:
+    """Yield how many drafts each verify span of the full depth had accepted. The API tells only their sum."""
     scheduler = Scheduler(runner.ready)
     for request in requests:
         scheduler.add(Generation(request))
@@ -157,14 +171,14 @@ def report(path: Path, texts: list[str], depth: int) -> None:
     tokenizer = Tokenizer(open_model(path).metadata)
     runner = build(RunnerOptions(str(path), context=4096, cache_ram=0, mtp=depth), open_device("cpu", 1))
     print("Acceptance of each draft if those before it were accepted, and of all drafts by the server's timings")
-    print("temperature windows", *(f"{position:6}" for position in range(1, depth + 1)), "tokens a step    all")
+    print("temperature   spans", *(f"{position:6}" for position in range(1, depth + 1)), "tokens a step    all")
     with serve(path, "--mtp", depth, "--device", "cpu", "-t", 1, "-c", 4096) as (url, *_):
         for temperature in 0, 1:
             requests = [
                 Request(tokenizer.encode(text), REPLY, Sampling(temperature=temperature, seed=seed))
                 for seed, text in enumerate(texts)
             ]
-            kept = list(windows(runner, requests))
+            kept = list(accepted_counts(runner, requests))
             reached = [sum(count >= position for count in kept) for position in range(depth + 1)]
             rates = (f"{after / max(before, 1):6.1%}" for before, after in pairwise(reached))
             overall = f"{1 + sum(kept) / len(kept):13.2f} {served_acceptance(url, requests):6.1%}"

@@ -14,7 +14,7 @@ import aiohttp
 Json = dict[str, Any]
 Visit = Callable[[random.Random, list[int]], Awaitable[None]]
 
-STEMS = 6  # prompts that many requests begin with
+STEMS = 6  # Many requests begin with one of so many prompts.
 WORDS = "the user asks and another server streams its story to all readers of weather".split()  # noqa: SIM905
 LAST_EVENTS = {"/v1/messages": ["message_stop"], "/v1/responses": ["response.completed", "response.incomplete"]}
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "digits", "schema": {"type": "integer"}}}
@@ -32,22 +32,29 @@ def expect(condition: object, problem: str) -> None:
 
 class Visitors:
     def __init__(self, session: aiohttp.ClientSession, prompt: int, reply: int, patience: float) -> None:
-        self.session, self.prompt, self.reply, self.patience = session, prompt, reply, patience
+        self.session = session
+        self.prompt = prompt
+        self.reply = reply
+        self.patience = patience
         self.outcomes: Counter[str] = Counter()
         self.problems: Counter[str] = Counter()
-        self.faults, self.drift, self.stopping = 0, 0.0, False
+        self.faults = 0
+        self.drift = 0.0
+        self.stopping = False
         self.has_saved = False
 
     async def prepare(self) -> None:
         async with self.session.get("/v1/models") as response:
             (model,) = (await response.json())["data"]
-        self.vocab, self.context = range(model["meta"]["n_vocab"]), model["meta"]["n_ctx"]
-        self.prompt, rng = min(self.prompt, self.context - self.reply), random.Random(-1)
+        self.vocab = range(model["meta"]["n_vocab"])
+        self.context = model["meta"]["n_ctx"]
+        self.prompt = min(self.prompt, self.context - self.reply)
+        rng = random.Random(-1)
         self.stems = [rng.choices(self.vocab, k=self.prompt * (1 + each) // (2 * STEMS)) for each in range(STEMS)]
         self.probes = [(stem, await self.likeliest(stem, cache_prompt=False)) for stem in self.stems]
         self.weights: dict[Visit, float] = {self.turn: 6, self.choices: 3, self.probe: 1, self.cancel: 3, self.bad: 2}
         self.weights |= {self.score: 1, self.document: 0.5, self.crowd: 1, self.bulk: 0.2, self.dawdle: 0.2}
-        if model["capabilities"]["tools"]:  # it has a chat template
+        if model["capabilities"]["tools"]:  # It has a chat template.
             self.weights |= {self.chat: 3, self.reason: 1}
         async with self.session.post("/slots/0?action=erase") as response:
             if response.status != 501:
@@ -55,9 +62,11 @@ class Visitors:
         self.first_scores = await self.prompt_logprobs(self.stems[0])
 
     async def visit(self, seed: int) -> None:
-        rng, history = random.Random(seed), list[int]()
+        rng = random.Random(seed)
+        history = list[int]()
         while not self.stopping:
-            (ask,), faults = rng.choices(list(self.weights), list(self.weights.values())), self.faults
+            (ask,) = rng.choices(list(self.weights), list(self.weights.values()))
+            faults = self.faults
             try:
                 async with asyncio.timeout(self.patience):
                     await ask(rng, history)
@@ -105,11 +114,12 @@ class Visitors:
     async def probe(self, rng: random.Random, _: list[int]) -> None:
         """State or pages from another sequence would change what an idle server first answered."""
         prompt, first = rng.choice(self.probes)
-        now, best = await self.likeliest(prompt), max(first, key=first.__getitem__)
+        now = await self.likeliest(prompt)
+        best = max(first, key=first.__getitem__)
         self.drift = max(self.drift, abs(first[best] - now.get(best, -100)))
 
     async def turn(self, rng: random.Random, history: list[int]) -> None:
-        """Of a conversation that grows until it is full."""
+        """Take a turn in a conversation that grows until it is full."""
         history += self.noise(rng, self.prompt // 8)
         if len(history) > self.prompt or rng.random() < 0.1:
             history[:] = self.fresh_prompt(rng)
@@ -119,7 +129,8 @@ class Visitors:
         history += answer["tokens"]
 
     async def choices(self, rng: random.Random, _: list[int]) -> None:
-        n, count = rng.choice([1, 1, 3]), rng.randint(0, self.reply)
+        n = rng.choice([1, 1, 3])
+        count = rng.randint(0, self.reply)
         extra = rng.choice([{}, {"logprobs": 2}, {"temperature": 0}, {"repeat_penalty": 1.2, "top_p": 0.9}])
         body = {"prompt": self.fresh_prompt(rng), "n": n, "max_tokens": count, "ignore_eos": True, **extra}
         *_, last, _ = await self.stream("/v1/completions", **body, stream_options={"include_usage": True})
@@ -127,7 +138,8 @@ class Visitors:
 
     async def chat(self, rng: random.Random, _: list[int]) -> None:
         messages = [{"role": "user", "content": " ".join(rng.choices(WORDS, k=rng.randint(1, self.prompt // 16)))}]
-        body, count = {"model": "any", "messages": messages}, rng.randint(1, self.reply)
+        body = {"model": "any", "messages": messages}
+        count = rng.randint(1, self.reply)
         route, body = rng.choice(
             [
                 ("/v1/chat/completions", body | {"max_tokens": count, "stop": "e"}),
@@ -145,13 +157,13 @@ class Visitors:
         return others
 
     async def score(self, rng: random.Random, _: list[int]) -> None:
-        """The median, since rounding may swap two experts for a single token."""
+        """Score a prompt again. The median counts, since rounding may swap two experts for a single token."""
         scores = await self.prompt_logprobs(self.stems[0])
         moves = [abs(first - now) for first, now in zip(self.first_scores, scores, strict=True)]
         self.drift = max(self.drift, statistics.median(moves or [0]))
 
     async def document(self, rng: random.Random, _: list[int]) -> None:
-        """The longest prompt there is, which all others overtake."""
+        """Send the longest prompt there is, which all others overtake."""
         await self.post("/completion", prompt=rng.choices(self.vocab, k=self.prompt), n_predict=1)
 
     async def reason(self, rng: random.Random, _: list[int]) -> None:
@@ -164,14 +176,14 @@ class Visitors:
         expect(written == count if "ignore_eos" in body else 0 < written <= count, "wrong token counts")
 
     async def crowd(self, rng: random.Random, _: list[int]) -> None:
-        """Many choices that are given up as soon as they are in the queue."""
+        """Ask for many choices, and give them up as soon as they are in the queue."""
         body = {"prompt": self.fresh_prompt(rng), "n": 32, "stream": True}
         async with self.session.post("/v1/completions", json=body) as response:
             expect(response.status in (200, 429), f"status {response.status}")
             response.close()
 
     async def bulk(self, rng: random.Random, _: list[int]) -> None:
-        """A large request or a large reply, which must not hold up the event loop."""
+        """Send a large request or ask for a large reply, which must not hold up the event loop."""
         if rng.random() < 0.5:
             tokens = (await self.post("/tokenize", content="1," * 40_000))["tokens"]
             text = (await self.post("/detokenize", tokens=tokens))["content"]
@@ -199,7 +211,7 @@ class Visitors:
             self.has_saved |= (action, response.status) == ("save", 200)
 
     async def cancel(self, rng: random.Random, _: list[int]) -> None:
-        """In the queue, in the prompt or in the reply."""
+        """Leave in the queue, in the prompt or in the reply."""
         body = {"prompt": self.fresh_prompt(rng), "max_tokens": self.reply, "ignore_eos": True, "n": rng.choice([1, 2])}
         with suppress(TimeoutError):
             async with asyncio.timeout(rng.choice([None, 2 * rng.random() ** 3])):

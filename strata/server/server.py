@@ -91,7 +91,8 @@ async def serve(args: argparse.Namespace, hurry: asyncio.Event) -> None:
     async with AsyncExitStack() as cleanup, listen(loading, args.host, args.port, site) as url:
         log.info("listening on %s", url)
         paths = await fetch_files(args, partial(check_text_side, args))
-        path, projector = paths.model, paths.projector
+        path = paths.model
+        projector = paths.projector
         options = runner_options(args, path, projector, paths.mtp)
         files = ModelFiles(options)
         runner = await spawn_runner(options)
