@@ -103,7 +103,7 @@ class DepthPolicy:
 
     def better(self, mtp_rate: AcceptanceRate, lookup_rate: AcceptanceRate) -> AcceptanceRate:
         """Return the rate of the source whose drafts promise more tokens per second."""
-        if lookup_rate.cautious <= MIN_RATE:
+        if not self.max_depth or lookup_rate.cautious <= MIN_RATE:
             return mtp_rate
         # An MTP draft costs a pass of the block, so it must be likelier. A noisy timing may say otherwise.
         mtp_growth = max(self.growth.values())
