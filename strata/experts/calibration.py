@@ -159,7 +159,8 @@ class Calibration:
         """Return the largest step that is faster with the CPU's help than streamed."""
 
         def seconds(rows: int, cpu_rows: int) -> float:
-            """The first try loads kernels, and teaches a split step its share of uploads."""
+            """The first try loads kernels or captures a graph, and teaches a split step its share of uploads."""
+            timer.forget_graphs()  # A graph of so many rows would go on in the way that it was captured.
             self.executor.cpu_rows = cpu_rows
             return min(timer.time_step(rows, next(self.seeds)) for _ in range(2))
 

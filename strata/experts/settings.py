@@ -26,7 +26,7 @@ from strata.util.files import replacing
 log = logging.getLogger(__name__)
 
 # It is part of every file's name. Raise it when the format or the way of measuring changes.
-VERSION = 3
+VERSION = 4
 
 
 class Setup(Struct, frozen=True):

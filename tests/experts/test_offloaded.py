@@ -13,6 +13,7 @@ from strata.experts.pools import vram_layout
 from strata.kernels.gpu.offload.doorbell import Doorbell, Upload
 from strata.kernels.mailbox import Mailbox
 from strata.kernels.specs import RELU2
+from strata.runner.shapes import CHUNK_GRAPH_ROWS
 from strata.weights.stored import SUPPORTED_TYPES
 from tests.backends import HAS_GPU, backend
 from tests.driver import divergences, read, start
@@ -95,15 +96,18 @@ def test_steps_are_split_up_to_the_size_where_streaming_wins(tiny):
     experts = start(tiny(SMALL)[1], "gpu", threads=2, expert_share=0.6).experts
 
     def most(row_cost, max_rows):
-        tried = set()
+        tried, graphs = set(), {}
 
         def time_step(rows, seed):
-            """The first step of each kind is much slower."""
+            """The first step of each kind is much slower. A graph stays what it was when it was captured."""
             split, before = rows <= experts.executor.cpu_rows, len(tried)
+            if rows <= CHUNK_GRAPH_ROWS:
+                split = graphs.setdefault(rows, split)
             tried.add((rows, split))
             return (rows * row_cost if split else 500 + rows / 4) + 5000 * (len(tried) - before)
 
-        return experts.calibration.measure_split_rows(SimpleNamespace(time_step=time_step, max_rows=max_rows))
+        timer = SimpleNamespace(time_step=time_step, max_rows=max_rows, forget_graphs=graphs.clear)
+        return experts.calibration.measure_split_rows(timer)
 
     assert [most(row_cost, 4096) for row_cost in (9, 3, 1, 0.35, 0.1)] == [64, 128, 512, 2048, 4096]
     assert most(0.1, 700) == 512
