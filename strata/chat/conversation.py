@@ -207,10 +207,12 @@ class Renderer:
         # The tools are listed even if none may be called, since they come early and the prefix would be lost.
         tools = [_for_template_tool(tool) for tool in conversation.tools]
         variables = self._variables(conversation, thought is not None)
-        messages = self._keep_loops_whole(messages, variables | {"tools": tools[:1] or self.dialect.no_tools})
+        probing = variables | {"tools": tools[:1] or self.dialect.no_tools}
+        messages = self._keep_loops_whole(messages, probing)
+        strips_reasoning = self.dialect.misplaces_text and self._question_strips_reasoning(probing)
         if conversation.thinking is False and self.dialect.needs_blank_reasoning:
             messages = [_with_blank_reasoning(message) for message in messages]
-        for turns, listed in self._native_forms(messages, tools):
+        for turns, listed in self._native_forms(messages, tools, strips_reasoning):
             with suppress(TemplateFailure):
                 prompt = self.template.prompt(turns, variables | listed, marked, check, conversation.gallery, thought)
                 break
@@ -313,12 +315,14 @@ class Renderer:
             return False
         return "probe_thought" in before and "probe_thought" not in after
 
-    def _native_forms(self, messages: list[Message], tools: Messages) -> Iterator[tuple[Messages, dict[str, Any]]]:
+    def _native_forms(
+        self, messages: list[Message], tools: Messages, strips_reasoning: bool
+    ) -> Iterator[tuple[Messages, dict[str, Any]]]:
         """Yield the messages and the variable that lists the tools, in the forms to try, the most faithful first."""
         if not (tools and self.dialect.has_tools):
-            yield self._fit(self._teach(messages, tools), bool(tools)), {}
+            yield self._fit(self._teach(messages, tools), bool(tools), strips_reasoning), {}
             return
-        turns = self._fit(messages, may_call=True)
+        turns = self._fit(messages, may_call=True, strips_reasoning=strips_reasoning)
         yield turns, {"tools": tools}
         if (simpler := [self.dialect.listable(tool) for tool in tools]) != tools:
             yield turns, {"tools": simpler}
@@ -332,8 +336,11 @@ class Renderer:
         head = messages[:1] if messages[0].role == "system" else []
         return [Message("system", _join([*(message.text for message in head), lesson])), *messages[len(head) :]]
 
-    def _fit(self, messages: list[Message], may_call: bool) -> Messages:
-        """Return the messages for the template, with those that it cannot show turned into plain text."""
+    def _fit(self, messages: list[Message], may_call: bool, strips_reasoning: bool) -> Messages:
+        """Return the messages for the template, with those that it cannot show turned into plain text.
+
+        `strips_reasoning` says that the template drops the reasoning before the last question.
+        """
         knows = self.dialect
         shows_calls = knows.shows_calls and (knows.has_tools or not may_call)
         if shows_calls and not knows.shows_parallel_calls:
@@ -346,8 +353,10 @@ class Renderer:
                 shown = shows_calls or (knows.has_tools and knows.shows_results)
             else:
                 shown = shows_calls
-            turn = _for_template(message if shown else self._plain(message, may_call))
-            turns.append(knows.with_fitting_reasoning(turn))
+            turns.append(_for_template(message if shown else self._plain(message, may_call)))
+        questions = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+        num_stripped = questions[-1] if questions and strips_reasoning else 0
+        turns = [knows.with_fitting_reasoning(turn, index < num_stripped) for index, turn in enumerate(turns)]
         return knows.with_fitting_ids(turns)
 
     def _alternate(self, messages: list[Message], may_call: bool) -> Messages:

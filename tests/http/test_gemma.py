@@ -92,6 +92,14 @@ async def test_text_beside_a_call_does_not_end_the_turn(agent):
     assert after_result.count(*TOKENIZER.markers('<|"|>')) == 2
 
 
+async def test_text_beside_a_call_outlasts_the_next_question(agent):
+    agent.writes(HM + "My plan." + NOW + END)
+    seen = await agent.ask(tools=TOOLS)
+    history = [*HI, *seen.back, agent.result(seen.ids[0], "noon"), {"role": "assistant", "content": "Shall I?"}]
+    await agent.ask([*history, *user("Do it.")], tools=TOOLS)
+    assert agent.prompt.count("My plan.") == 1
+
+
 async def test_calls_are_forced_or_strict(agent):
     for options in ({"tools": TOOLS, "choice": "required"}, {"tools": strict(TOOLS)}):
         assert (await agent.both(HM + call() + NOW + END, **options)).calls == [RUN, ["now", {}]]

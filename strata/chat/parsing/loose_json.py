@@ -28,6 +28,10 @@ WORD_END = re.compile(r"[,}\])\n<]")
 SCALAR = re.compile(r"[\w.+-]*")
 BARE_KEY = re.compile(r"[\w$.-]*")
 UP_TO_COLON = re.compile(r"""[^:,{}\[\]()<"'=\n]*""")
+PUNCTUATED_KEY = re.compile(r"[^:{}<\n]*")
+# These are signs of a slip rather than of a key: a quote at either end, or an argument that lacks its colon.
+NO_KEY = re.compile(r"""^["']|["']$|[=\["'].*,""")
+MAX_KEY_COLONS = 3
 IN_RAW_STRING = re.compile(r"[,}\]<]")
 # These two match what may stand between two raw strings: the first any start of it, and the second all of it.
 PUNCTUATION_AND_WORDS = re.compile(r"[\w$.:,{}\[\]-]*")
@@ -209,11 +213,34 @@ class LooseJson:
     def _raw_key(self) -> Reader[str | None]:
         """Take a key that is bare or a raw string, without its colon."""
         if not (yield from self._accept_raw_quote()):
+            start = self._scanner.position
+            if key := (yield from self._punctuated_key()):
+                return key
+            self._scanner.rewind(start)
             key = (yield from self._scanner.run(UP_TO_COLON)).strip()
             return key if re.fullmatch(UNQUOTED_KEY, key) else None
         pieces: list[str] = []
         yield from self.raw_string(pieces.append, ())
         return "".join(pieces)
+
+    def _punctuated_key(self) -> Reader[str]:
+        """Take a bare key such as `filter[name]` or `build:prod`, if a flawless value follows. Else return ""."""
+        scanner = self._scanner
+        start = scanner.position
+        yield from scanner.run(PUNCTUATED_KEY)
+        for colons in range(1 + MAX_KEY_COLONS):
+            end = scanner.position
+            key = scanner.since(start).strip()
+            if NO_KEY.search(key) or not (yield from scanner.accept(":")):
+                break
+            has_value = (yield from self._at_raw_quote()) or (yield from scanner.peek()) in ("{", "[")
+            word = "" if has_value else (yield from scanner.run(SCALAR))
+            if has_value or (scalar(word) and not colons):
+                scanner.rewind(end)
+                return key
+            if not word:
+                break
+        return ""
 
     def _lacks_raw_quote(self, keys: Container[str]) -> Reader[bool]:
         """Return whether what comes next, within a raw string, shows that the string should have been closed."""

@@ -69,7 +69,7 @@ class Dialect:
         talking = CALLING | {"content": "probe_reply", layout.field: "probe_thought"}
         talk = self._render([USER, talking, RESULT], tools=[TOOL])
         self._refuses_talking = self.shows_calls and not talk
-        self._misplaces_text = bool(re.search("(?s)probe_thought.*probe_result.*probe_reply", talk))
+        self.misplaces_text = bool(re.search("(?s)probe_thought.*probe_result.*probe_reply", talk))
         long_id: list[dict[str, Any]] = [USER, CALLING | {"tool_calls": [CALL | {"id": "probe_long_id"}]}]
         self._needs_short_ids = self.shows_calls and not self._render(long_id, tools=[TOOL])
         self._log_syntax(lists_tools="probe_tool" in loop)
@@ -88,15 +88,16 @@ class Dialect:
         rank = LEVELS.index(level)
         return self._efforts[min(self._efforts, key=lambda known: (abs(known - rank), -known))]
 
-    def with_fitting_reasoning(self, message: dict[str, Any]) -> dict[str, Any]:
+    def with_fitting_reasoning(self, message: dict[str, Any], is_stripped: bool) -> dict[str, Any]:
         """Put a message's reasoning where the template reads it.
 
         Text beside a call is shown as the end of the reasoning, if the template refuses the two together, or if it
-        would put the text after the results and end the turn there.
+        would put the text after the results and end the turn there. That is still better than losing it, in a message
+        whose reasoning `is_stripped`.
         """
         fitted = dict(message)
         reasoning = fitted.pop("reasoning_content", "")
-        has_no_place = self._misplaces_text or (self._refuses_talking and reasoning)
+        has_no_place = (self.misplaces_text and not is_stripped) or (self._refuses_talking and reasoning)
         if has_no_place and message["content"] and "tool_calls" in message:
             reasoning = "\n\n".join(filter(None, (reasoning, message["content"])))
             fitted["content"] = ""

@@ -161,6 +161,12 @@ def test_a_call_with_raw_strings_is_understood_whichever_quote_or_punctuation_is
             assert read(GEMMA4, slip) == ("", "", [call, NOW]), slip
 
 
+@pytest.mark.parametrize("key", ["filter[name]", "[python]", "f(x)", "it's", "x=y", "a,b", "build:prod", "a:b:c"])
+def test_gemma_4_writes_keys_with_punctuation_bare(key):
+    text = f'<|tool_call>call:move{{options:{{{key}:<|"|>v<|"|>,z:{{{key}:[1]}}}},steps:2}}<tool_call|>'
+    assert read(GEMMA4, text) == ("", "", [("move", {"options": {key: "v", "z": {key: [1]}}, "steps": 2})])
+
+
 def test_gemma_4_may_reason_again_within_its_answer():
     text = "<|channel>thought\nA\n<channel|>Yes<|channel>thought\nB\n<channel|>, 1 < 2.<channel|>"
     assert read(GEMMA4, text, opening="either") == ("AB", "Yes, 1 < 2.", [])
