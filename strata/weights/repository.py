@@ -14,7 +14,7 @@ from huggingface_hub.utils import WeakFileLock
 
 from strata.errors import StrataError
 from strata.weights.convert import family_of
-from strata.weights.convert.checkpoint import SHARD_INDEX, WHOLE_FILE, read_settings, shard_names
+from strata.weights.convert.checkpoint import SHARD_INDEX, WHOLE_FILE, numbered_shards, read_settings, shard_names
 from strata.weights.progress import tracking
 from strata.weights.remote import PARTIAL_SUFFIX, RemoteFile
 from strata.weights.scratch import require_space
@@ -28,6 +28,7 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "generation_config.json",
     "chat_template.jinja",
+    "chat_template.json",
     SHARD_INDEX,
     "preprocessor_config.json",
     "processor_config.json",
@@ -137,7 +138,7 @@ class Repository:
 
     def download_checkpoint(self) -> Path:
         """Download all that the converter reads, and return the folder."""
-        if WHOLE_FILE not in self.files and SHARD_INDEX not in self.files:
+        if WHOLE_FILE not in self.files and SHARD_INDEX not in self.files and not numbered_shards(self.files):
             raise StrataError(f"{self.id} has no safetensors checkpoint")
         config = self._fetch("config.json")
         # This refuses an unknown family before the large files.

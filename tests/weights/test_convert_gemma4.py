@@ -17,6 +17,7 @@ from tests.backends import backend
 from tests.driver import read, start
 from tests.models.test_families import assert_same, text, transformers_logits
 from tests.respell import Draft, fused_experts
+from tests.weights.copies import Copy
 from tests.weights.test_convert import edit
 from tests.weights.test_convert_gpt_oss import copy_checkpoint
 
@@ -96,3 +97,11 @@ def test_files_of_the_small_models_are_refused_by_name(tiny, tmp_path, key):
     draft.set(key, 1)
     with pytest.raises(StrataError, match=f"E2B and E4B are not supported: {key}"):
         load_model(open_model(draft.write(tmp_path / "m.gguf")), backend("cpu"))
+
+
+def test_a_template_in_the_processors_file_is_kept(tiny, tmp_path):
+    checkpoint = Copy(tiny, "gemma4-odd", tmp_path)
+    template = checkpoint.folder / "chat_template.jinja"
+    (checkpoint.folder / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink()
+    assert checkpoint.gives_the_same_file()

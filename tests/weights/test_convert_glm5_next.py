@@ -11,11 +11,13 @@ from strata.errors import StrataError
 from strata.models import load_model
 from strata.weights.convert import convert, output
 from strata.weights.reader import open_model
+from strata.weights.variants import usable_tensors
 from tests.backends import backend
+from tests.driver import divergences, read, start
 from tests.respell import Draft
 from tests.tiny_glm import LAYERS
 from tests.weights.test_convert_gpt_oss import copy_checkpoint
-from tests.weights.test_convert_releases import base_fp8
+from tests.weights.test_convert_releases import base_fp8, nvfp4
 
 FLAT_SETTINGS = {
     "head_dim": "linear_head_dim",
@@ -58,6 +60,25 @@ def test_an_fp8_matrix_is_cut_into_each_heads_keys_and_values(tiny, tmp_path, mo
     keys, values = decoded.view(2, -1, 256).split([64, 128], 1)
     assert np.array_equal(written["blk.1.attn_k_b.weight"], keys.mT)
     assert np.array_equal(written["blk.1.attn_v_b.weight"], values)
+
+
+def test_a_dense_mlp_in_nvfp4_gives_what_its_decoded_weights_do(tiny, tmp_path):
+    folder = copy_checkpoint(tiny, "glm5", tmp_path)
+    quantised = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    decoded = dict(quantised)
+    for matrix in ("gate", "up", "down"):
+        module = f"{LAYERS}0.mlp.{matrix}_proj."
+        packed, decoded[module + "weight"] = nvfp4(module, quantised[module + "weight"])
+        quantised |= packed
+    paths = tmp_path / "decoded.gguf", tmp_path / "quantised.gguf"
+    for tensors, path in zip((decoded, quantised), paths, strict=True):
+        safetensors.torch.save_file(tensors, folder / "model.safetensors")
+        convert(folder, path, "f32")
+    expected, actual = (usable_tensors(open_model(path), "glm5-next")["blk.0.ffn_up.weight"] for path in paths)
+    assert actual.type.name == "NVFP4"
+    np.testing.assert_allclose(actual.values(), expected.values(), rtol=1e-6)
+    logits = [read(start(path, "cpu"), list(range(5, 15)), [1] * 10)[0] for path in paths]
+    assert divergences(*logits).median() < 2e-3
 
 
 @pytest.mark.parametrize(

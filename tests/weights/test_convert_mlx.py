@@ -134,7 +134,8 @@ def test_an_mtp_block_that_a_tool_kept_is_left_out(made_by_mlx_lm, caplog):
     assert converted(folder).read_bytes() == expected and "MTP block of an MLX checkpoint" in caplog.text
 
 
-def test_a_repository_whose_index_is_that_of_the_original(made_by_mlx_lm, hub):
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_repository_whose_index_is_missing_or_that_of_the_original(made_by_mlx_lm, hub, has_index):
     folder = made_by_mlx_lm("llama", "4bit")
     expected = open_model(converted(folder)).tensors
     tensors = sorted(mx.load(str(folder / "model.safetensors")).items())
@@ -143,13 +144,17 @@ def test_a_repository_whose_index_is_that_of_the_original(made_by_mlx_lm, hub):
     (folder / "model.safetensors").unlink()
     stale = {"weight_map": {name: "model-00001-of-00004.safetensors" for name, _ in tensors}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(stale))
+    if not has_index:
+        (folder / "model.safetensors.index.json").unlink()
     hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
     actual = open_model(resolve("owner/repo")).tensors
     assert actual.keys() == expected.keys()
     assert all((actual[name].data == expected[name].data).all() for name in expected)
 
     (folder / "model-00002-of-00002.safetensors").unlink()
-    with pytest.raises(StrataError, match=r"model-00001-of-00004\.safetensors: No such file"):
+    with pytest.raises(
+        StrataError, match=r"model-00001-of-00004\.safetensors: No such file" if has_index else "neither"
+    ):
         converted(folder)
 
 

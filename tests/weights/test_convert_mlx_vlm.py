@@ -21,6 +21,7 @@ NAMES = {
     "qwen35-vl": QWEN_NAMES,
     "qwen4exp-vl": QWEN_NAMES,
     "nemotron-vl": {r"^mlp1\.": "mlp1.layers."},
+    "glm5": {**QWEN_NAMES, r"\.hc_(attn|ffn)_": r".\1_hc."},
     "deepseek4-odd": {
         r"^head\.": "lm_head.",
         r"\.hc_head\.hc_": ".hc_head.",
@@ -31,6 +32,13 @@ NAMES = {
         r"\.w3\.": ".up_proj.",
         r"^": "language_model.",
     },
+}
+GLM_FUSIONS = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "fbg_a_proj": ("f_a_proj", "b_proj", "g_a_proj"),
+    "qkv_conv.conv": ("q_conv1d", "k_conv1d", "v_conv1d"),
+    "qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 FOLDED_NORMS = ("input_layernorm", "post_attention_layernorm", "model.norm", "q_norm", "k_norm")
 
@@ -51,7 +59,23 @@ def as_mlx_vlm_saves(variant, checkpoint):
             tensors[name] = tensor.contiguous()
     if variant == "deepseek4-odd":
         stack_experts(tensors, checkpoint.config["n_routed_experts"])
+    if variant == "glm5":
+        rearrange_glm(tensors, checkpoint.config["text_config"])
     return tensors
+
+
+def rearrange_glm(tensors, config):
+    stack_experts(tensors, config["n_routed_experts"])
+    for fused, parts in GLM_FUSIONS.items():
+        ending = f".{parts[0]}.weight"
+        for first in [name for name in tensors if name.endswith(ending) and "switch_mlp" not in name]:
+            prefix = first.removesuffix(ending)
+            tensors[f"{prefix}.{fused}.weight"] = torch.cat([tensors.pop(f"{prefix}.{each}.weight") for each in parts])
+    for name in [name for name in tensors if name.endswith("kv_b_proj.weight")]:
+        heads = tensors.pop(name).unflatten(0, (config["num_attention_heads"], -1))
+        keys, values = heads.split([config["qk_nope_head_dim"], config["v_head_dim"]], 1)
+        tensors[name.replace("kv_b_proj", "embed_q")] = keys.mT.contiguous()
+        tensors[name.replace("kv_b_proj", "unembed_out")] = values.contiguous()
 
 
 def stack_experts(tensors, count):

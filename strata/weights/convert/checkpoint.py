@@ -177,14 +177,21 @@ def shard_names(folder: Path, files: Collection[str]) -> list[str]:
     """Return the names of a checkpoint's safetensors files. Of its `files`, only the index need be in the folder."""
     if WHOLE_FILE in files:
         return [WHOLE_FILE]
+    # MLX reads no index, so some of its checkpoints have none, or that of the model which they were made from.
+    numbered = numbered_shards(files)
     if not (folder / SHARD_INDEX).exists():
-        raise StrataError(f"{folder}: neither {WHOLE_FILE} nor {SHARD_INDEX} is there")
+        if not numbered:
+            raise StrataError(f"{folder}: neither {WHOLE_FILE} nor {SHARD_INDEX} is there")
+        return numbered
     indexed = set(read_settings(folder / SHARD_INDEX).get("weight_map", dict[str, str]).values())
-    numbered = [match for match in map(NUMBERED_SHARD.fullmatch, files) if match]
-    # MLX reads no index, so some of its checkpoints still have that of the model which they were made from.
-    if indexed.isdisjoint(files) and {int(match["count"]) for match in numbered} == {len(numbered)}:
-        return sorted(match[0] for match in numbered)
-    return sorted(indexed)
+    return numbered if numbered and indexed.isdisjoint(files) else sorted(indexed)
+
+
+def numbered_shards(files: Collection[str]) -> list[str]:
+    """Return the files that are named as shards, if they are a complete set."""
+    matches = [match for match in map(NUMBERED_SHARD.fullmatch, files) if match]
+    is_complete = {int(match["count"]) for match in matches} == {len(matches)}
+    return sorted(match[0] for match in matches) if is_complete else []
 
 
 def _locate_tensors(path: Path) -> tuple[dict[str, Location], str]:

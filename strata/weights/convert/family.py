@@ -1,6 +1,7 @@
 """What all families share: sizes, embeddings, attention projections and experts."""
 
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -77,9 +78,19 @@ class Family:
 
     def mlp(self, prefix: str, inner_size: int, suffix: str = "") -> NamedWeights:
         """Yield the matrices of a gated MLP. A shared expert has a `suffix` on its names."""
-        yield "ffn_gate" + suffix, self.take(prefix + "gate_proj.weight", inner_size, self.hidden_size)
-        yield "ffn_up" + suffix, self.take(prefix + "up_proj.weight", inner_size, self.hidden_size)
+        parts = {"gate_proj": inner_size, "up_proj": inner_size}
+        gate, up = self.take_parts(prefix, "gate_up_proj", parts, self.hidden_size)
+        yield "ffn_gate" + suffix, gate
+        yield "ffn_up" + suffix, up
         yield "ffn_down" + suffix, self.take(prefix + "down_proj.weight", self.hidden_size, inner_size)
+
+    def take_parts(self, prefix: str, fused: str, parts: dict[str, int], *other_axes: int) -> list[Weight]:
+        """Take the weights of modules with so many outputs each. They may lie one below the other in `fused`."""
+        if f"{prefix}{fused}.weight" not in self.checkpoint.remaining:
+            return [self.take(f"{prefix}{name}.weight", size, *other_axes) for name, size in parts.items()]
+        whole = self.take(f"{prefix}{fused}.weight", sum(parts.values()), *other_axes)
+        bounds = pairwise(accumulate(parts.values(), initial=0))
+        return [whole.select(whole.row_numbers()[start:stop]) for start, stop in bounds]
 
     def take_experts(self, prefix: str, matrix: str, num_experts: int, *shape: int) -> Weight:
         """Take one matrix of all experts as a stack. A checkpoint has one tensor for all experts, or one for each."""

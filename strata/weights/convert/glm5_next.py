@@ -58,6 +58,7 @@ class Glm5Next(Family):
         self._read_layer_kinds()
 
         checkpoint.rename("model.language_model.", "model.")
+        checkpoint.rename_matches(r"\.(attn|ffn)_hc\.", r".hc_\1_")  # These are mlx-vlm's names.
         checkpoint.leave_out(("model.visual.",), "images are not supported for GLM")
         self.has_mtp = f"model.layers.{self.num_layers}.eh_proj.weight" in checkpoint.remaining
 
@@ -165,30 +166,47 @@ class Glm5Next(Family):
 
     def _delta_attention(self, prefix: str) -> NamedWeights:
         inner_size = self.num_heads * self.delta_dim
-        for part in "qkv":
-            yield f"attn_{part}", self.take(f"{prefix}{part}_proj.weight", inner_size, self.hidden_size)
-            yield f"ssm_conv1d_{part}", self.take(f"{prefix}{part}_conv1d.weight", inner_size, 1, self.conv_kernel)
-        for part in "fg":  # These are the low-rank projections to the step sizes and to the gate.
-            yield f"ssm_{part}_a", self.take(f"{prefix}{part}_a_proj.weight", self.delta_dim, self.hidden_size)
+        sizes = {f"{part}_proj": inner_size for part in "qkv"}
+        projections = self.take_parts(prefix, "qkv_proj", sizes, self.hidden_size)
+        sizes = {f"{part}_conv1d": inner_size for part in "qkv"}
+        convolutions = self.take_parts(prefix, "qkv_conv1d", sizes, 1, self.conv_kernel)
+        for part, projection, convolution in zip("qkv", projections, convolutions, strict=True):
+            yield f"attn_{part}", projection
+            yield f"ssm_conv1d_{part}", convolution
+        # f and g are the low-rank projections to the step sizes and to the gate.
+        sizes = {"f_a_proj": self.delta_dim, "b_proj": self.num_heads, "g_a_proj": self.delta_dim}
+        f_a, beta, g_a = self.take_parts(prefix, "fbg_a_proj", sizes, self.hidden_size)
+        for part, first_factor in ("f", f_a), ("g", g_a):
+            yield f"ssm_{part}_a", first_factor
             yield f"ssm_{part}_b", self.take(f"{prefix}{part}_b_proj.weight", inner_size, self.delta_dim)
-        yield "ssm_beta", self.take(prefix + "b_proj.weight", self.num_heads, self.hidden_size)
+        yield "ssm_beta", beta
         yield "ssm_a", Weight.of(-np.exp(self.take(prefix + "A_log", self.num_heads).load()))
         yield "ssm_dt.bias", self.take(prefix + "dt_bias", inner_size)
         yield "ssm_norm", self.take(prefix + "o_norm.weight", self.delta_dim)
         yield "attn_output", self.take(prefix + "o_proj.weight", self.hidden_size, inner_size)
 
     def _latent_attention(self, prefix: str) -> NamedWeights:
-        yield "attn_q_a", self.take(prefix + "q_a_proj.weight", self.query_rank, self.hidden_size)
+        sizes = {"q_a_proj": self.query_rank, "kv_a_proj_with_mqa": self.head_dim}
+        q_a, kv_a = self.take_parts(prefix, "qkv_a_proj", sizes, self.hidden_size)
+        yield "attn_q_a", q_a
         yield "attn_q_a_norm", self.take(prefix + "q_a_layernorm.weight", self.query_rank)
         yield "attn_q_b", self.take(prefix + "q_b_proj.weight", self.num_heads * self.key_dim, self.query_rank)
-        yield "attn_kv_a_mqa", self.take(prefix + "kv_a_proj_with_mqa.weight", self.head_dim, self.hidden_size)
+        yield "attn_kv_a_mqa", kv_a
         yield "attn_kv_a_norm", self.take(prefix + "kv_a_layernorm.weight", self.head_dim)
+        yield from self._head_matrices(prefix)
+        yield "attn_output", self.take(prefix + "o_proj.weight", self.hidden_size, self.num_heads * self.value_dim)
+
+    def _head_matrices(self, prefix: str) -> NamedWeights:
+        """Yield each head's matrices from its query to the latent, and from the latent to its value."""
+        if prefix + "embed_q.weight" in self.checkpoint.remaining:  # mlx-vlm has them as a GGUF does.
+            yield "attn_k_b", self.take(prefix + "embed_q.weight", self.num_heads, self.head_dim, self.key_dim)
+            yield "attn_v_b", self.take(prefix + "unembed_out.weight", self.num_heads, self.value_dim, self.head_dim)
+            return
         # Each head has the rows of its key, and then those of its value.
         kv = self.take(prefix + "kv_b_proj.weight", self.num_heads * (self.key_dim + self.value_dim), self.head_dim)
         rows = kv.row_numbers().reshape(self.num_heads, -1)
         yield "attn_k_b", transposed(kv.select(rows[:, : self.key_dim]))
         yield "attn_v_b", kv.select(rows[:, self.key_dim :])
-        yield "attn_output", self.take(prefix + "o_proj.weight", self.hidden_size, self.num_heads * self.value_dim)
 
     def _indexer(self, prefix: str) -> NamedWeights:
         head_dim = self.index_head_dim

@@ -28,6 +28,7 @@ RENAMES = {
     r"\.experts\.switch_glu\.(\w+)\.weight$": r".experts.\1",
     r"\.ngram_embedding\.shards\.": ".ngram_embedding.shard_",
     r"^model\.hc_head\.(fn|base|scale)$": r"hc_head_\1",
+    r"\.qkv_conv\.conv\.": ".qkv_conv1d.",
 }
 # These families store such norms less one. MLX adds the one when it moves the axes of their convolutions.
 SHIFTING_MODEL_TYPES = ("qwen3_5", "qwen3_next")

@@ -12,7 +12,8 @@ from strata.weights.convert.weight import Weight
 from strata.weights.metadata import Metadata
 from strata.weights.stored import QuantType
 
-ROUTED_EXPERT = re.compile(r"\.experts\.\d+\.")
+# Only these matrices can stay in FP4, since others may have to be rearranged.
+FEED_FORWARD = re.compile(r"\.experts\.\d+\.|\.(gate|up|down)_proj\.")
 PACKED = ("I8", "U8")  # A byte holds two FP4 codes, the first in its low half.
 MXFP4_BLOCK = 32  # This many values share a scale.
 NVFP4_GROUP = 16  # This many values share a scale.
@@ -47,7 +48,7 @@ class QuantisedReader:
         scales = module + "weight_scale_inv" if module + "weight_scale_inv" in remaining else module + "scale"
         if dtype == "F8_E4M3":
             return self._fp8(name, scales, *shape)
-        if dtype in PACKED and ROUTED_EXPERT.search(name):
+        if dtype in PACKED and FEED_FORWARD.search(name):
             if module + "weight_scale_2" in remaining and shape[1] % NVFP4_BLOCK == 0:
                 return self._nvfp4(module, *shape)
             if shape[1] % MXFP4_BLOCK == 0:

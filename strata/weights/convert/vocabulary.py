@@ -172,7 +172,12 @@ def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Metadata, def
             writer.add_chat_template(path.read_text(encoding="utf-8-sig"))
         except UnicodeDecodeError as error:
             raise StrataError(f"{path}: {error}") from None
-    elif template := settings.get("chat_template", str | list[dict[str, str]], None):
+    elif template := settings.get("chat_template", str | list[dict[str, str]], None) or _processors_template(folder):
         writer.add_chat_template(template)
     elif default:
         writer.add_chat_template(default.read_text(encoding="utf-8"))
+
+
+def _processors_template(folder: Path) -> str | None:
+    """Return the chat template that a multimodal checkpoint may keep in a file of its own."""
+    return read_settings(folder / "chat_template.json", required=False).get("chat_template", str, None)
