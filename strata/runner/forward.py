@@ -48,7 +48,7 @@ class ForwardPass:
         if self.model.final is None:
             return self.model.settle(residual, batch)
         if scorer:
-            scorer.score(partial(self.model.head, residual, batch))
+            scorer.score(partial(self.model.head, residual, batch), self.model.vocab)
         sampled = self.sample(residual, batch, shape)
         self.commit(residual, batch)
         return sampled

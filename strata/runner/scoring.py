@@ -32,16 +32,21 @@ class PromptScorer:
             first_row += span.count
         self.results: list[Tensor] = []  # They are on their way to the host.
 
-    def score(self, logits_of: Callable[[Tensor], Tensor]) -> None:
+    def score(self, logits_of: Callable[[Tensor], Tensor], vocab: int) -> None:
         """Queue the work without waiting for it. `logits_of` gives the logits of some of the step's rows."""
         row_groups = self._in_groups(self.rows, torch.int32)
         target_groups = self._in_groups([token for span in self.spans for token in span.targets], torch.int64)
-        alternatives = max(span.alternatives for span in self.spans)
-        groups = [
-            _score_group(logits_of(rows), targets, alternatives)
-            for rows, targets in zip(row_groups, target_groups, strict=True)
-        ]
-        self.results = [torch.cat(parts).to("cpu", non_blocking=True) for parts in zip(*groups, strict=True)]
+        alternatives = min(vocab, max(span.alternatives for span in self.spans))
+        # Small tensors that were kept from each group would split the heap, and its large blocks could not be reused.
+        shape = row_groups.shape
+        results = (
+            torch.empty(shape, device=self.device),
+            torch.empty(*shape, alternatives, device=self.device),
+            torch.empty(*shape, alternatives, dtype=torch.int64, device=self.device),
+        )
+        for group, (rows, targets) in enumerate(zip(row_groups, target_groups, strict=True)):
+            _score_group(logits_of(rows), targets, *(result[group] for result in results))
+        self.results = [result.flatten(0, 1).to("cpu", non_blocking=True) for result in results]
 
     def by_slot(self) -> dict[int, list[Token]]:
         """Return the scored targets of each span. The step must have ended."""
@@ -75,8 +80,10 @@ def log_softmax(logits: Tensor) -> Tensor:
     return logits.log_softmax(1)[:, :vocab]
 
 
-def _score_group(logits: Tensor, targets: Tensor, alternatives: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the log-probabilities of the targets, those of the likeliest tokens, and those tokens' ids."""
+def _score_group(logits: Tensor, targets: Tensor, of_targets: Tensor, top_logprobs: Tensor, top_ids: Tensor) -> None:
+    """Write the log-probabilities of the targets, those of the likeliest tokens, and those tokens' ids."""
     logprobs = log_softmax(logits)
-    top = logprobs.topk(min(alternatives, logits.shape[1]))
-    return logprobs.gather(1, targets[:, None])[:, 0], top.values, top.indices
+    of_targets.copy_(logprobs.gather(1, targets[:, None])[:, 0])
+    top = logprobs.topk(top_ids.shape[1])
+    top_logprobs.copy_(top.values)
+    top_ids.copy_(top.indices)
