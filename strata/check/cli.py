@@ -19,7 +19,8 @@ from strata.weights.hub import ModelSource
 # The check takes each of the server's flags that reaches the runner, but for those of images and of writing files.
 NOT_TAKEN = {"model", "projector", "plan_only", "slot_save_path", "cache_disk", "expert_profile_save"}
 NOT_TAKEN |= {"image_min_tokens", "image_max_tokens", "log_file"}
-SERVER_FLAGS = {*RunnerOptions.__struct_fields__, "cache_type_k", "cache_type_v", "tensor_split"} - NOT_TAKEN
+INDIRECT_FLAGS = {"cache_type_k", "cache_type_v", "tensor_split", "split_mode", "main_gpu"}
+SERVER_FLAGS = {*RunnerOptions.__struct_fields__, *INDIRECT_FLAGS} - NOT_TAKEN
 
 
 def part_names(text: str) -> set[str]:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from queue import SimpleQueue
@@ -108,11 +109,14 @@ class DiskIO:
         self.part_sizes = (readable or {}) | {identity: whole}
         file_sizes = {name: sizes.of_files() for name, sizes in self.part_sizes.items()}
         self.contents = Disk(str(self.folder), identity, limit, file_sizes, self._list())
-        self.readers = ThreadPoolExecutor(READERS)
-        self.writers = ThreadPoolExecutor(WRITERS)
-        self.jobs = ThreadPoolExecutor(2 + len(pools[Place.SLOT]))  # They load, write and read ahead.
-        self.lanes: SimpleQueue[tuple[Staging, torch.cuda.Stream | None]] = SimpleQueue()
         self.on_gpu = self.device.type == "cuda"
+        # A new thread starts on card 0, and would take VRAM there.
+        choose_card = partial(torch.cuda.set_device, self.device) if self.on_gpu else None
+        self.readers = ThreadPoolExecutor(READERS, initializer=choose_card)
+        self.writers = ThreadPoolExecutor(WRITERS, initializer=choose_card)
+        # These load, write and read ahead.
+        self.jobs = ThreadPoolExecutor(2 + len(pools[Place.SLOT]), initializer=choose_card)
+        self.lanes: SimpleQueue[tuple[Staging, torch.cuda.Stream | None]] = SimpleQueue()
         for _ in range(READERS + WRITERS):
             staging = torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=self.on_gpu)
             self.lanes.put((Staging(staging), torch.cuda.Stream(self.device) if self.on_gpu else None))

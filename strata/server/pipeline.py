@@ -1,6 +1,7 @@
 """The runner processes of a layer split, which the engine sees as one runner."""
 
 import asyncio
+import logging
 import socket
 from collections import deque
 from contextlib import ExitStack
@@ -22,6 +23,8 @@ from strata.messages import (
 from strata.scheduler.expert_totals import add_up
 from strata.server.devices import card_index, showing_only
 from strata.server.process import CLOSING_SECONDS, RunnerProcess
+
+log = logging.getLogger(__name__)
 
 Answer = Result | Transferred | Progress
 
@@ -146,6 +149,9 @@ class Pipeline:
         for reader in self._readers:
             reader.cancel()
         await asyncio.gather(*(stage.close(seconds) for stage in self.stages))
+        if self._is_own_step and any(stage.was_stuck for stage in self.stages):
+            index = next(index for index, results in enumerate(self._results) if not results)
+            log.warning("%s", self._naming_stage(index, RunnerError("it was the first stage not to answer its step")))
 
     async def _load(self, index: int) -> Ready:
         try:

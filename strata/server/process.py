@@ -44,6 +44,7 @@ class RunnerProcess:
         self._reader = reader
         self._writer = writer
         self._started = False
+        self.was_stuck = False  # `close` had to kill it.
         self.load_progress = LoadProgress("starting")  # `ready` keeps this up to date.
         self.progress_at = 0.0  # It came at this time.
 
@@ -120,6 +121,7 @@ class RunnerProcess:
         with suppress(ProcessLookupError):
             if self._started:
                 self.process.send_signal(signal.SIGUSR1)  # It logs where it is stuck.
+                self.was_stuck = True
                 await asyncio.sleep(STACK_SECONDS)
             self.process.kill()
         await self.process.wait()

@@ -106,7 +106,8 @@ class Supervisor:
                 if delay == RESTART_DELAYS[-1]:
                     raise
                 log.error("%s; trying again", error)
-        log.info("ready again in %.1f s, with %d requests to go on with", time.monotonic() - began, engine.waiting)
+        requests = engine.waiting + engine.running
+        log.info("ready again in %.1f s, with %d requests to go on with", time.monotonic() - began, requests)
 
     async def _sleep(self, engine: Engine) -> None:
         """End the runner, and return once a request has woken the model.

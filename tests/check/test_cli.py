@@ -78,6 +78,10 @@ def test_the_servers_flags_may_come_before_the_model():
     assert args.parts == {"hardware", "rounding", "bits"}
 
 
+def test_the_flags_that_choose_a_card_are_taken():
+    assert parse_args(["m.gguf", "--device", "cuda:0,cuda:1", "-sm", "none", "-mg", "1"]).device == "cuda:1"
+
+
 def test_private_folders_are_hidden_and_other_text_is_not(monkeypatch, capsys):
     monkeypatch.setenv("HOME", "/home/ann")
     report = Report()

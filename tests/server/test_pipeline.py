@@ -112,7 +112,10 @@ async def test_streams_outlive_a_killed_stage_and_a_hung_one(model, session):
     with started(model, *FLAGS, "--device", "cpu,cpu", "--mtp", "0", "--step-timeout", "4") as program:
         program.log_until("ready")
         api = Api(program.url, session)
-        for fault, stage, cause in ("kill", 0, r"stage 0 \(cpu\).*SIGKILL"), ("suspend", 1, "no progress"):
+        for fault, stage, cause in (
+            ("kill", 0, r"stage 0 \(cpu\).*SIGKILL"),
+            ("suspend", 1, "no progress"),
+        ):
             async with api.open("/v1/completions", **body) as response:
                 first = events((await response.content.readuntil(b"\n\n")).decode())
                 lost = stages_of(program)
@@ -122,6 +125,8 @@ async def test_streams_outlive_a_killed_stage_and_a_hung_one(model, session):
             text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
             assert (done, text) == ("[DONE]", (await api.post("/detokenize", tokens=[40]))["content"] * 900)
             assert program.log_until(cause) and not any(each.is_running() for each in lost)
+            assert fault == "kill" or program.log_until(r"stage 1 \(cpu\).*not to answer")
+            assert program.log_until("with 1 requests to go on with")
         for stage in stages_of(program):
             stage.suspend()
         program.kill()
