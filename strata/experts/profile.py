@@ -20,6 +20,7 @@ import numpy as np
 from huggingface_hub import constants
 
 from strata.errors import StrataError
+from strata.experts.layer import Experts
 from strata.kernels.host import drop_pages
 from strata.messages import RunnerOptions
 from strata.util.files import SHARED, replacing
@@ -77,6 +78,22 @@ def load(path: Path, identity: str, sizes: list[int]) -> list[np.ndarray] | None
     except (OSError, StrataError) as error:
         log.warning("Ignoring the expert profile %s: %s", path, _cause(error))
         return None
+
+
+def with_even_layers(counts: list[np.ndarray], layers: list[Experts]) -> list[np.ndarray]:
+    """Scale up the layers that have counted under half as many tokens as the busiest, or they would get no slots.
+
+    In a layer split, a stage that holds all its experts counts nothing. An MTP block does run less often.
+    """
+    most_tokens = max(routes.sum() / layer.top_k for routes, layer in zip(counts, layers, strict=True))
+    evened = []
+    for routes, layer in zip(counts, layers, strict=True):
+        expected = most_tokens * layer.top_k
+        if routes.sum() < expected / 2 and not layer.in_mtp_block:
+            shares = routes / routes.sum() if routes.any() else np.full(len(routes), 1 / len(routes))
+            routes = np.round(expected * shares)
+        evened.append(routes)
+    return evened
 
 
 def save(path: Path, identity: str, counts: list[np.ndarray]) -> None:

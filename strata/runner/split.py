@@ -7,7 +7,7 @@ import numpy as np
 
 from strata.experts.layer import Experts
 from strata.experts.pools import vram_layout
-from strata.experts.profile import ProfileFiles
+from strata.experts.profile import ProfileFiles, with_even_layers
 from strata.messages import RunnerOptions
 from strata.models import load_model
 from strata.models.layers.decoder import BlockContents, Decoder
@@ -57,10 +57,12 @@ def _choose_cuts(options: RunnerOptions, file: ModelFile, whole: Decoder, rooms:
 def _block_costs(options: RunnerOptions, file: ModelFile, whole: Decoder) -> list[BlockCost]:
     sizes = [layer.num_experts for layer in whole.experts]
     counts = ProfileFiles(options, file).load(sizes) if sizes else None
-    routes = dict(zip(whole.experts, counts or map(np.zeros, sizes), strict=True))
+    counts = with_even_layers(counts, whole.experts) if counts else [np.zeros(size) for size in sizes]
+    routes = dict(zip(whole.experts, counts, strict=True))
     costs = []
     for index, contents in enumerate(whole.contents):
-        fixed = dense_bytes(file, range(index, index + 1), len(whole.blocks)) + _bytes_of_states(options, contents)
+        fixed = dense_bytes(file, range(index, index + 1), len(whole.blocks))
+        fixed += _bytes_of_states(options, contents, whole.trained_context)
         if contents.experts:
             (layer,) = contents.experts
             costs.append(BlockCost(fixed, _expert_bytes(layer), routes[layer]))
@@ -79,12 +81,17 @@ def _mtp_bytes(options: RunnerOptions, file: ModelFile, whole: Decoder) -> int:
     index = len(whole.blocks)
     dense = dense_bytes(source, range(index, index + 1), index + 2)
     experts = sum(layer.num_experts * _expert_bytes(layer) for layer in contents.experts)
-    return dense + experts + _bytes_of_states(options, contents)
+    return dense + experts + _bytes_of_states(options, contents, whole.trained_context)
 
 
-def _bytes_of_states(options: RunnerOptions, contents: BlockContents) -> int:
+def _bytes_of_states(options: RunnerOptions, contents: BlockContents, trained_context: int) -> int:
+    """Return the bytes of a block's KV for the least context that the flags ask for, and of its sequences' state."""
+    if options.context is None:
+        tokens = max(BASE_TOKENS, min(options.min_context, trained_context))
+    else:
+        tokens = options.context or trained_context
     sizes = state_bytes(contents.states)
-    return pages_for(options.context or BASE_TOKENS) * sizes.page + options.num_slots * (sizes.seq_slot + sizes.scratch)
+    return pages_for(tokens) * sizes.page + options.num_slots * (sizes.seq_slot + sizes.scratch)
 
 
 def _expert_bytes(layer: Experts) -> int:

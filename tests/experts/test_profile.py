@@ -3,6 +3,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import huggingface_hub
@@ -159,3 +160,11 @@ def test_identity_is_the_same_in_every_release():
     tensor = StoredTensor(QuantType.F32, (3, 1), np.arange(12, dtype=np.uint8).reshape(3, 4))
     expected = hashlib.sha256(b'["w",0,[3,1]]\x04\x05\x06\x07').hexdigest()[:32]
     assert profile.identity(ModelFile(Path("m.gguf"), {}, {"w": tensor})) == expected
+
+
+def test_layers_that_another_stage_did_not_count_still_get_their_share():
+    layers = [SimpleNamespace(top_k=top_k, in_mtp_block=False) for top_k in (2, 2, 2, 1)]
+    layers.append(SimpleNamespace(top_k=2, in_mtp_block=True))
+    counts = [np.array(each) for each in ([0, 0], [15, 5], [150, 50], [10, 80], [3, 1])]
+    evened = [each.tolist() for each in profile.with_even_layers(counts, layers)]
+    assert evened == [[100, 100], [150, 50], [150, 50], [10, 80], [3, 1]]
