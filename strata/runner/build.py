@@ -5,6 +5,8 @@ The stages of a layer split go through this together, and exchange what they mus
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,6 +30,7 @@ from strata.kernels.types import PAGE_TOKENS
 from strata.messages import DEFAULT_SLOTS, MAX_DRAFTS, Ready, RunnerOptions, StageInfo
 from strata.models import load_model, load_mtp
 from strata.models.layers.decoder import Decoder
+from strata.models.loader import NGRAM_TABLE
 from strata.models.state import State
 from strata.runner import sequences
 from strata.runner.disk_io import DiskIO, PartSizes
@@ -44,16 +47,19 @@ from strata.runner.memory.loan import BufferLoan
 from strata.runner.memory.plan import (
     Needs,
     Plan,
+    Planner,
     Ram,
+    TooLittleVram,
     Vram,
     expert_regions,
     join_plans,
     make_plan,
     max_context,
+    missing_ram,
     slots_that_fit,
 )
 from strata.runner.memory.ram import measure_ram
-from strata.runner.memory.report import describe, on_device
+from strata.runner.memory.report import advise, describe, on_device
 from strata.runner.memory.state import StateMemory, device_page_bytes, indexed_kv, state_bytes
 from strata.runner.memory.vram import VramMeter, dense_bytes
 from strata.runner.peers import ALONE, Peers
@@ -62,6 +68,7 @@ from strata.runner.shapes import Shapes
 from strata.runner.split import split_model
 from strata.vision import Encoder, open_encoder
 from strata.weights.image_bounds import open_projector
+from strata.weights.mapped import MappedFile, locate
 from strata.weights.reader import open_model
 from strata.weights.stored import ModelFile
 
@@ -120,7 +127,8 @@ def load(options: RunnerOptions, kernels: Kernels, peers: Peers = ALONE) -> Load
     split = split_model(options, file, max_verify_rows, meter, peers) if options.stages else None
     dense = dense_bytes(file, split.blocks, len(split.whole.blocks)) if split else dense_bytes(file)
     if meter:
-        meter.require_room(dense)
+        with _suggesting_other_cards(options):
+            meter.require_room(dense)
     model = load_model(file, kernels, max_verify_rows, options.kv_bits, split.blocks if split else None, options.rope)
     whole = split.whole if split else model
     if model.changed_rope and peers.is_first:
@@ -237,17 +245,22 @@ def plan_memory(loaded: Loaded, server_pid: int | None = None) -> tuple[Plan, Re
         log.warning("--kv-resident is ignored: %s.", cause)
     _drop_file_pages(loaded.file)
     ram = _measure_ram(options, vram is not None, peers, server_pid)
-    plan = _agreed_plan(loaded, options, needs, vram, ram)
+    with _suggesting_other_cards(options):
+        plans_for = _planner(loaded, options, needs, vram, ram)
+        plan = plans_for(ram)[options.stage]
     cannot_pin = bool(plan.cached_pages) and not options.plan_only and not _pin_kv(loaded, plan, needs)
     if any(peers.gather(cannot_pin)):
         loaded.ram_pages = None
-        plan = _agreed_plan(loaded, replace(options, kv_resident=0), needs, vram, ram)
+        plans_for = _planner(loaded, replace(options, kv_resident=0), needs, vram, ram)
+        plan = plans_for(ram)[options.stage]
 
     ready = _ready_for(loaded, plan, needs, vram, max_rows)
     with peers.in_turn():
         if options.stages:
             log.info("layers %d to %d, on %s", model.blocks[0], model.blocks[-1], ready.device)
         log.info("%s", describe(plan, options, needs, vram, ram))
+        if plan.experts.file:
+            log.info("%s", advise(missing_ram(plans_for, ram), on_gpu=vram is not None))
     lacks_vram = plan.experts.offloaded and options.expert_share is None
     if lacks_vram and options.device == "auto" and (cards := torch.cuda.device_count()) > 1:
         log.info("only one of the %d cards is in use: --device all keeps more experts in VRAM", cards)
@@ -297,12 +310,26 @@ def _measure_ram(options: RunnerOptions, on_gpu: bool, peers: Peers, server_pid:
     return ram
 
 
-def _agreed_plan(loaded: Loaded, options: RunnerOptions, needs: Needs, vram: Vram | None, ram: Ram) -> Plan:
+def _planner(loaded: Loaded, options: RunnerOptions, needs: Needs, vram: Vram | None, ram: Ram) -> Planner:
+    """Return a function that plans all stages. Each stage must call this, but may then use the function by itself."""
     has_vram = loaded.forward.kernels.has_vram
-    plan = make_plan(options, needs, vram, ram, has_vram)
     if not options.stages:
-        return plan
-    return join_plans(loaded.peers.gather((plan, needs)), options, ram, vram is not None, has_vram)[options.stage]
+        return lambda ram: [make_plan(options, needs, vram, ram, has_vram)]
+    stages = loaded.peers.gather((make_plan(options, needs, vram, ram, has_vram), needs))
+    return lambda ram: join_plans(stages, options, ram, vram is not None, has_vram)
+
+
+@contextmanager
+def _suggesting_other_cards(options: RunnerOptions) -> Iterator[None]:
+    """Add to a refusal for want of VRAM how the machine's other cards could help."""
+    try:
+        yield
+    except TooLittleVram as error:
+        if options.stages:
+            raise StrataError(f"{error}. -ts gives this card fewer layers") from None
+        if torch.cuda.device_count() > 1:
+            raise StrataError(f"{error}. --device all shares the model among all cards") from None
+        raise
 
 
 def _pin_kv(loaded: Loaded, plan: Plan, needs: Needs) -> bool:
@@ -363,7 +390,16 @@ def allocate(loaded: Loaded, plan: Plan, ready: Ready) -> Runner:
         disk=disk,
         loan=loan,
         layerwise=layerwise,
+        table_file=_table_file(loaded.file),
     )
+
+
+def _table_file(file: ModelFile) -> MappedFile | None:
+    """Return the shard that holds the n-gram table, if the model has one."""
+    if NGRAM_TABLE not in file.tensors:
+        return None
+    shard, _ = locate(file.tensors[NGRAM_TABLE].data)
+    return shard
 
 
 def _layerwise_prefill(

@@ -25,6 +25,7 @@ from strata.runner.memory.state import StateMemory
 from strata.runner.outputs import Outputs
 from strata.runner.scoring import GROUP_ROWS, PromptScorer
 from strata.runner.shapes import Launch, Shapes
+from strata.weights.mapped import MappedFile
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Runner:
     disk: DiskIO | None
     loan: BufferLoan | None = None  # Only offloaded experts lend.
     layerwise: LayerwisePrefill | None = None
+    table_file: MappedFile | None = None  # Steps read a table in place from this file.
     handover: Handover | None = None  # A stage of a layer split gets this after its warm-up, which it runs alone.
     graphs: dict[Shape, Callable[[], Sampled | Tensor]] = field(default_factory=dict)
     commit_graphs: dict[Shape, Callable[[], None]] = field(default_factory=dict)  # Only an earlier stage has these.
@@ -49,6 +51,8 @@ class Runner:
 
     def launch(self, step: Step) -> Outputs:
         """Carry out a Step. On a GPU, this returns while the step is still running, unless there are other stages."""
+        if self.table_file:
+            self.table_file.check_unchanged()
         if self.layerwise and step.abandons:
             self.layerwise.end()
         for admission in step.admissions:
@@ -202,5 +206,7 @@ class Runner:
 
     def _on_arrival(self, outcomes: list[Outcome]) -> None:
         self.experts.end_step()
+        if self.table_file:
+            self.table_file.check_unchanged()
         if self.drafter and outcomes:
             self.drafter.shortlist.notice_soon([token.id for outcome in outcomes for token in outcome.tokens])

@@ -2,9 +2,12 @@
 
 import mmap
 import os
+import weakref
 from pathlib import Path
 
 import numpy as np
+
+from strata.errors import StrataError
 
 
 class MappedFile(mmap.mmap):
@@ -12,6 +15,7 @@ class MappedFile(mmap.mmap):
 
     path: Path
     status: os.stat_result  # As it was when the file was mapped.
+    descriptor: int  # It follows the file if that is renamed or replaced.
 
     @classmethod
     def open(cls, path: Path) -> "MappedFile":
@@ -19,7 +23,15 @@ class MappedFile(mmap.mmap):
             mapped = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
             mapped.path = path
             mapped.status = os.fstat(file.fileno())
+            mapped.descriptor = os.dup(file.fileno())
+        weakref.finalize(mapped, os.close, mapped.descriptor)
         return mapped
+
+    def check_unchanged(self) -> None:
+        """Raise StrataError if the file has been written to, since the mapping then shows the new bytes."""
+        status = os.fstat(self.descriptor)
+        if (status.st_size, status.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+            raise StrataError(f"{self.path} was truncated or overwritten while it was in use")
 
 
 def mapping_of(data: np.ndarray) -> mmap.mmap | None:

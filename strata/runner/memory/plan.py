@@ -1,6 +1,8 @@
 """Divides VRAM and RAM at start, so that nothing runs out later. Experts that fit neither stay in the model's file."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -21,6 +23,12 @@ MAX_DEFAULT_TOKENS = 262144
 RESIDENT_TOKENS = 32768  # If the plan puts KV in RAM by itself, VRAM caches so many tokens of it.
 MAX_STATE_SHARE = 1 / 3  # Without -np, the sequence slots take no more of what the dense weights leave of VRAM.
 MIN_CACHE_RAM = 512 << 20  # --cache-ram shrinks no further for the experts' sake, or no prefix would be reused.
+ADVICE_STEP = GIB // 10  # RAM that is missing is rounded up to this.
+MAX_ADVICE_STEPS = 1 << 16
+
+
+class TooLittleVram(StrataError):
+    """A card cannot hold what it must."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,19 @@ class Plan:
     base_pages: int | None = None  # If this is given, the other pages are borrowed from the expert slots while in use.
     cached_pages: int = 0  # If this is not 0, the indexed KV lies in RAM, and VRAM caches so many pages' worth of it.
     workspace: int = 0  # So many bytes of the buffers serve as further expert slots between the steps that need them.
+
+
+Planner = Callable[[Ram], list[Plan]]  # It gives the plan of each stage.
+
+
+def missing_ram(plans_for: Planner, ram: Ram) -> int:
+    """Return how much more RAM would keep all experts out of the file. KV and the prefix cache take some of it too."""
+
+    def spares_file(steps: int) -> bool:
+        plans = plans_for(replace(ram, budget=ram.budget + steps * ADVICE_STEP))
+        return not any(plan.experts.file for plan in plans)
+
+    return ADVICE_STEP * bisect_left(range(MAX_ADVICE_STEPS), True, key=spares_file)
 
 
 def max_context(options: RunnerOptions, trained_context: int) -> int:
@@ -242,7 +263,7 @@ def _too_little_vram(options: RunnerOptions, needs: Needs, vram: Vram, kv: dict[
     parts = fixed_parts(options, needs, vram) | kv
     parts["expert slots"] = experts
     flags = "-c, -np or --expert-share" if experts else "-c, -np"
-    return StrataError(
+    return TooLittleVram(
         f"{vram.budget / GIB:.2f} GiB of VRAM cannot hold {_listed(parts)}: "
         f"lower {flags}, raise --vram, or use --device cpu"
     )
@@ -376,9 +397,12 @@ def _share_ram(
         cure = f"lower -c, {cure}" if pinned_kv else cure
         raise StrataError(f"{ram.budget / GIB:.2f} GiB of RAM cannot hold {_listed(required)}: {cure}")
 
+    wanted_cache = options.cache_ram << 20 if on_gpu or seq_slot else 0
     if not on_gpu and not pinned_kv:
         if options.context is None:  # KV takes RAM only as it fills, but the prefix cache fills it in time.
-            pages = min(_default_pages(all_needs[0]), max(pages, (room - most) // 2 // page))
+            spare = room - most
+            kv_room = min(spare // 2, spare - min(MIN_CACHE_RAM, wanted_cache))
+            pages = min(_default_pages(all_needs[0]), max(pages, kv_room // page))
             pages = max(1, min(pages, max(room - fewest, 0) // 2 // page))
         room -= pages * page
         if options.ram is not None and room < fewest:
@@ -386,7 +410,6 @@ def _share_ram(
             raise StrataError(f"{ram.budget / GIB:.2f} GiB of RAM cannot hold {_listed(required)}: lower -c")
 
     # The cache gets what all experts leave, or else half of what spares the file, or else its minimum.
-    wanted_cache = options.cache_ram << 20 if on_gpu or seq_slot else 0
     cache = max(room - most, (room - enough) // 2, min(MIN_CACHE_RAM, (room - fewest) // 2))
     cache = max(0, min(cache, wanted_cache))
     checkpoint_bytes = cache * 3 // 4 if on_gpu else cache

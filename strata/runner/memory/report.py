@@ -17,7 +17,7 @@ def on_device(plan: Plan, options: RunnerOptions, needs: Needs, vram: Vram | Non
 
 
 def describe(plan: Plan, options: RunnerOptions, needs: Needs, vram: Vram | None, ram: Ram) -> str:
-    """Return a table of what lies where, and what would help if the file is in use."""
+    """Return a table of what lies where."""
     all_experts = max(1, needs.experts.ram_bytes)
     server = 0 if options.stage else ram.taken + ram.reserve  # The first stage's table has all processes.
     in_ram = {
@@ -43,11 +43,13 @@ def describe(plan: Plan, options: RunnerOptions, needs: Needs, vram: Vram | None
             f"  KV grows to {plan.pages * PAGE_TOKENS} tokens by borrowing up to {borrowed / GIB:.2f} GiB "
             "from the experts' VRAM while it is in use"
         )
-    if plan.experts.file:
-        shortfall = needs.experts.ram_to_spare_the_file(plan.experts.vram) - plan.experts.ram
-        memory = "RAM or VRAM" if vram else "RAM"
-        lines.append(
-            f"  Reading experts from the file is slow. About {shortfall / GIB:.1f} GiB more of {memory}, or a file "
-            "that is so much smaller, would avoid it. Otherwise keep the file on the fastest SSD"
-        )
     return "\n".join(lines)
+
+
+def advise(missing_ram: int, on_gpu: bool) -> str:
+    """Return what would help a plan that leaves experts in the file."""
+    others = "A smaller file or more VRAM" if on_gpu else "A smaller file"
+    return (
+        f"Reading experts from the file is slow, and {missing_ram / GIB:.1f} GiB more of RAM would avoid it. "
+        f"{others} helps too. Otherwise keep the file on the fastest SSD"
+    )

@@ -9,7 +9,7 @@ import torch
 
 from strata.errors import StrataError
 from strata.models.loader import block_of
-from strata.runner.memory.plan import GIB, Vram
+from strata.runner.memory.plan import GIB, TooLittleVram, Vram
 from strata.util.wsl import is_wsl
 from strata.weights.stored import ModelFile
 
@@ -89,7 +89,7 @@ class VramMeter:
     def require_room(self, dense: int) -> None:
         """Refuse dense weights of so many bytes before they are loaded, if they cannot fit."""
         if self.runtime + dense > self.budget:
-            raise StrataError(
+            raise TooLittleVram(
                 f"{self.budget / GIB:.2f} GiB of VRAM cannot hold {self.runtime / GIB:.2f} for the runtime and "
                 f"{dense / GIB:.2f} for dense weights: raise --vram, use a smaller file, or use --device cpu"
             )

@@ -16,10 +16,12 @@ from strata.errors import StrataError
 from strata.experts.division import Divider
 from strata.experts.pools import ExpertPool, SlotLayout
 from strata.messages import RunnerOptions, StageOptions
-from strata.runner import build
+from strata.models import load_model
+from strata.runner import build, split
 from strata.runner.memory.cuts import BlockCost, cut_by_memory, cut_by_shares
 from strata.runner.memory.plan import GIB, Needs, Ram, Vram, join_plans, make_plan
 from strata.runner.weightless import Weightless
+from strata.weights.reader import open_model
 from tests.driver import NO_PROFILE
 from tests.runner.memory.test_plan import LONG, MIB, card, options, plan_for, ram
 from tests.stages import chain, on_all
@@ -180,3 +182,21 @@ def test_without_np_gemmas_windows_leave_a_24_gb_card_room_for_kv(tmp_path, monk
     assert ready_on(47).slots == 8 and ready_on(23.5, slots=4).slots == 4
     with pytest.raises(StrataError, match="the state of 8 sequences"):
         ready_on(23.5, slots=8)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(StrataError, match=r"the state of 8 sequences.*--device all"):
+        ready_on(23.5, slots=8)
+
+
+@pytest.mark.parametrize("flags", [{"context": 0}, {"min_context": 262144}])
+def test_the_cuts_go_by_the_context_however_it_is_asked_for(tmp_path, flags):
+    path = tmp_path / "gemma4-31b.gguf"
+    synth = Path(__file__).parents[3] / "bench" / "synth.py"
+    subprocess.run([sys.executable, synth, "gemma4-31b", path, "--empty"], check=True, capture_output=True)
+    file = open_model(path)
+    whole = load_model(file, Weightless())
+
+    def cuts(**flags):
+        options = RunnerOptions(str(path), slots=2, **flags)
+        return split._choose_cuts(options, file, whole, [int(29.5 * GIB), int(9.5 * GIB)])
+
+    assert cuts(**flags) == cuts(context=262144) != cuts()

@@ -8,7 +8,7 @@ from strata.experts.division import Divider
 from strata.experts.pools import ExpertPool, SlotLayout
 from strata.experts.store import ExpertPlan
 from strata.messages import RunnerOptions
-from strata.runner.memory.plan import GIB, Needs, Plan, Ram, Vram, expert_regions, make_plan, max_context
+from strata.runner.memory.plan import GIB, Needs, Plan, Ram, Vram, expert_regions, make_plan, max_context, missing_ram
 from strata.runner.memory.report import describe
 
 MIB = 1 << 20
@@ -190,10 +190,28 @@ def test_the_printed_plan_adds_up_to_the_budget():
     assert "7.38 GiB  experts, 37%" in text and "RAM    20.00 GiB  experts" in text
 
 
-def test_the_printed_plan_says_what_is_read_from_the_file_and_what_would_help():
+@pytest.mark.parametrize("vram", [None, card(12)])
+@pytest.mark.parametrize("gib", [6, 10, 15])
+def test_the_ram_that_is_said_to_be_missing_is_the_least_that_spares_the_file(vram, gib):
+    def plans_for(ram):
+        return [make_plan(options(), LONG, vram, ram, has_vram=vram is not None)]
+
+    more = missing_ram(plans_for, ram(gib)) / GIB
+    assert plan_for(options(), LONG, vram, gib + more + 0.001).experts.file == 0
+    assert plan_for(options(), LONG, vram, gib + more - 0.101).experts.file > 0
+
+
+@pytest.mark.parametrize("gib", [24.3, 24.5, 24.7])
+def test_on_the_cpu_the_default_context_sends_no_expert_to_the_file_that_its_base_would_not(gib):
+    needs = replace(LONG, page=MIB // 4)
+    assert plan_for(options(context=32768), needs, None, gib).experts.file == 0
+    assert plan_for(options(), needs, None, gib).experts.file == 0
+
+
+def test_the_printed_plan_says_what_is_read_from_the_file():
     text = printed(LONG, 10)
     assert total(text, "VRAM") == 12 and total(text, "RAM") == pytest.approx(10, abs=0.02)
-    assert "file    7.05 GiB  experts, 35%" in text and "About 7.0 GiB more of RAM or VRAM" in text
+    assert "file    7.05 GiB  experts, 35%" in text
     assert "KV grows to 262144 tokens by borrowing up to 3.88 GiB" in text
 
 
