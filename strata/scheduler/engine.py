@@ -20,6 +20,7 @@ from strata.scheduler.watchdog import Watchdog
 
 STEPS_IN_FLIGHT = 2  # With a second step in flight, the device never waits for Python.
 MASK_SECONDS = 0.001  # A step waits this long for grammar masks, while the one before it keeps the device busy.
+OWED_MASK_SECONDS = 0.02  # It waits this long while time is owed to decoding, or a prompt would take that time.
 MASK_THREADS = 4
 TICK_SECONDS = 0.25
 POLL_SECONDS = 0.01
@@ -258,7 +259,8 @@ class Engine:
                 self.watchdog.answered(self.scheduler.in_flight[0].step, result.seconds)
                 self.scheduler.complete(result)
             if tasks := self._start_masks():
-                await asyncio.wait(tasks, timeout=MASK_SECONDS)
+                is_owed = self.scheduler.decode_share.owed_seconds > 0
+                await asyncio.wait(tasks, timeout=OWED_MASK_SECONDS if is_owed else MASK_SECONDS)
             self._send_steps()
 
     async def _watch(self) -> None:

@@ -11,7 +11,7 @@ from strata.cache.prefix import PrefixCache
 from strata.messages import CHUNK_PADDING_ROWS, Chunk, Copy, Layerwise, Move, Segment
 from strata.scheduler.in_flight import ScheduledSpan
 from strata.scheduler.order import PromptOrder
-from strata.scheduler.sequence import Sequence
+from strata.scheduler.sequence import Sequence, Status
 
 LONG_SHARE = 4  # A prompt is long if it has this share of a chunk's rows left. Shorter ones gain from the CPU's help.
 TAIL_SHARE = 64  # Rows that are fewer than this share of a chunk's are not worth one of their own.
@@ -41,17 +41,18 @@ class LayerwisePlanner:
         offer: Layerwise,
         chunk_rows: int,
         cache: PrefixCache,
-        order: PromptOrder,
         schedule_span: Callable[[Sequence, int], ScheduledSpan],
     ) -> None:
         """`schedule_span` schedules a sequence up to a position."""
         self.offer = offer
         self.chunk_rows = chunk_rows
+        self.long_rows = max(1, chunk_rows // LONG_SHARE)
         self.cache = cache
-        self.order = order
+        self.order = PromptOrder()  # Ordinary steps have their own, since they do not see the prompts that wait here.
         self.schedule_span = schedule_span
         self.open: OpenPrefill | None = None
         self.others_had_turn = False  # An ordinary step has come since the last segment.
+        self.others_lead = 0.0  # Beside the open prefill, other prompts have had so many seconds more than it has.
 
     def without_own(self, running: list[Sequence]) -> list[Sequence]:
         """Leave out the sequences that have spans in the open prefill. They can do nothing until it ends."""
@@ -65,11 +66,10 @@ class LayerwisePlanner:
         """
         if not self.offer.room:
             return []
-        min_rows = max(1, self.chunk_rows // LONG_SHARE)
-        long = [each for each in running if each.runnable and rows_within_reach(each) >= min_rows]
+        long = [each for each in running if each.runnable and rows_within_reach(each) >= self.long_rows]
         beside_decoding = any(each.decoding and not each.leaving for each in running)
         rows = min(sum(map(rows_within_reach, long)), self.offer.max_rows, self._room() - CHUNK_PADDING_ROWS)
-        pays = rows > self.chunk_rows or (beside_decoding and rows >= min_rows)
+        pays = rows > self.chunk_rows or (beside_decoding and rows >= self.long_rows)
         return long if self.open or pays else []
 
     def give_others_turn(self) -> bool:
@@ -77,6 +77,19 @@ class LayerwisePlanner:
         is_their_turn = not self.others_had_turn
         self.others_had_turn = True
         return is_their_turn
+
+    @property
+    def holds_prompts(self) -> bool:
+        """Whether other prompts have to wait. One of their steps can take as long as dozens of segments."""
+        return self.open is not None and self.others_lead > 0
+
+    def observe(self, is_segment: bool, seconds: float) -> None:
+        """Note the time of a segment, or of an ordinary step that worked on a prompt."""
+        self.others_lead = max(0, self.others_lead - seconds) if is_segment else self.others_lead + seconds
+
+    def is_quicker_alone(self, rows: int) -> bool:
+        """Return whether a prompt of so many rows is read between two layers, long before the open prefill ends."""
+        return self.open is not None and rows < self.long_rows
 
     def next_segment(self, claimed: list[Sequence]) -> tuple[Segment, list[ScheduledSpan]]:
         """Go on with the open prefill, or begin one. The last segment comes with the spans that it completes."""
@@ -92,11 +105,13 @@ class LayerwisePlanner:
         return Segment(chunks, seeds=not another_follows), prefill.spans
 
     def abandon_if_due(self) -> list[ScheduledSpan]:
-        """Give up the open prefill if nobody wants it any more, or if KV needs its VRAM. Return its spans then."""
+        """Give up the open prefill if nobody wants it any more, or if KV needs its memory. Return its spans then."""
         if not self.open:
             return []
         spans = self.open.spans
-        if self.cache.pages.limit <= self.open.page_limit and not all(each.sequence.leaving for each in spans):
+        needs_buffers = self.cache.pages.limit > self.open.page_limit
+        needs_pages = any(each.sequence.status is Status.PREEMPTED for each in spans)
+        if not (needs_buffers or needs_pages or all(each.sequence.leaving for each in spans)):
             return []
         self.open = None
         for each in spans:
@@ -111,15 +126,21 @@ class LayerwisePlanner:
         room = self._room()
         chunks: list[Chunk] = []
         all_spans: list[ScheduledSpan] = []
+        due: list[tuple[Chunk, ScheduledSpan]] = []  # These spans end where a checkpoint is wanted.
         rows = 0
         while True:
             padding = (len(chunks) + 1) * CHUNK_PADDING_ROWS
             spans = self._fill_chunk(claimed, min(self.chunk_rows, self.offer.max_rows - rows, room - padding - rows))
             if not spans:
                 break
-            chunks.append(Chunk([each.span for each in spans], self._plan_saves(spans)))
+            chunks.append(Chunk([each.span for each in spans], []))
+            for each in spans:
+                if each.sequence.checkpoints.advance_past(each.sequence.num_scheduled_tokens):
+                    due.append((chunks[-1], each))
             all_spans += spans
             rows += sum(each.span.count for each in spans)
+        self._plan_saves(due)
+        self.others_lead = 0.0
         needed = rows + len(chunks) * CHUNK_PADDING_ROWS
         page_limit = max(limit for size, limit in self.offer.room if size >= needed)
         self.open = OpenPrefill(all_spans, page_limit, self.offer.num_segments)
@@ -138,13 +159,9 @@ class LayerwisePlanner:
         self.order.note(unfinished, [each.sequence for each in spans])
         return spans
 
-    def _plan_saves(self, spans: list[ScheduledSpan]) -> list[Copy]:
-        """Take a checkpoint for each span that ends where one is due."""
-        saves = []
-        for scheduled in spans:
-            sequence = scheduled.sequence
-            if sequence.checkpoints.advance_past(sequence.num_scheduled_tokens):
-                scheduled.checkpoint = self.cache.take_checkpoint()
+    def _plan_saves(self, due: list[tuple[Chunk, ScheduledSpan]]) -> None:
+        """Take a checkpoint for each of these spans. If there are too few, the latest get them, being worth most."""
+        for chunk, scheduled in reversed(due):
+            scheduled.checkpoint = self.cache.take_checkpoint()
             if scheduled.checkpoint is not None:
-                saves.append(Copy(Move.SAVE_STATE, sequence.seq_slot, scheduled.checkpoint))
-        return saves
+                chunk.saves.append(Copy(Move.SAVE_STATE, scheduled.sequence.seq_slot, scheduled.checkpoint))

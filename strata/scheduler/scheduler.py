@@ -42,7 +42,7 @@ class Scheduler:
         self.order = PromptOrder()
         self.images = EncodedImages(ready, self.budget)
         schedule_chunk = partial(self._schedule_span, drafts=0, num_lookahead=0)
-        self.layerwise = LayerwisePlanner(ready.layerwise, ready.max_rows, self.cache, self.order, schedule_chunk)
+        self.layerwise = LayerwisePlanner(ready.layerwise, ready.max_rows, self.cache, schedule_chunk)
 
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # These hold a slot, and the oldest is first.
@@ -183,7 +183,8 @@ class Scheduler:
                 continue
             reuse = sequence.request.reuse or sequence.status is Status.PREEMPTED
             hit = self.cache.lookup(sequence.tokens, sequence.max_cached_tokens if reuse else 0)
-            if reuse and follow(sequence, self.running, hit.length, self.cache.recurrent):
+            may_follow = reuse and not self.layerwise.is_quicker_alone(len(sequence.tokens) - hit.length)
+            if may_follow and follow(sequence, self.running, hit.length, self.cache.recurrent):
                 continue
             if not self._admit(sequence, hit):
                 self.waiting.blocked = sequence
@@ -287,7 +288,7 @@ class Scheduler:
         elif claimed or self.layerwise.open:
             if not self.layerwise.give_others_turn():
                 return []
-            prefilling = [each for each in prefilling if each not in claimed]
+            prefilling = [] if self.layerwise.holds_prompts else [each for each in prefilling if each not in claimed]
         if self.ready.prompts_alone and prefilling and decoding:
             self.prefill_turn = not self.prefill_turn
             if self.prefill_turn:
@@ -304,7 +305,7 @@ class Scheduler:
         claimed = self.layerwise.claim(running)
         if not (claimed or self.layerwise.open):
             return None, []
-        # With nothing in flight, decoding cannot use its time: it waits for pages that only this prefill's end frees.
+        # With nothing in flight, decoding cannot use its time.
         if self.in_flight and self.decode_share.holds_prompts(running):
             return None, []
         return self.layerwise.next_segment(claimed)
@@ -442,13 +443,15 @@ class Scheduler:
             return
         spans = in_flight.spans
         prefill_rows = sum(each.span.count for each in spans if each.prefill)
+        if prefill_rows or in_flight.step.segment or in_flight.step.encodings:
+            self.layerwise.observe(in_flight.step.segment is not None, seconds)
         if in_flight.step.segment:
             self.decode_share.earn(seconds)
         elif in_flight.step.encodings:
             self.budget.observe_encodings(in_flight.step.encodings, prefill_rows, seconds)
         elif spans:
             self.budget.observe(prefill_rows, seconds)
-            self.decode_share.observe(prefill_rows, seconds)
+            self.decode_share.observe(prefill_rows, seconds if prefill_rows else seconds + idle_seconds)
             if all(self._is_typical_decode(each) for each in spans):
                 drafts = sum(each.span.num_drafts for each in spans)
                 mtp = any(each.span.num_lookahead for each in spans)

@@ -233,7 +233,13 @@ class LooseJson:
             key = scanner.since(start).strip()
             if NO_KEY.search(key) or not (yield from scanner.accept(":")):
                 break
-            has_value = (yield from self._at_raw_quote()) or (yield from scanner.peek()) in ("{", "[")
+            if (yield from self._accept_raw_quote()):
+                # After a second colon, the quote may also close a string that lacks its opening one.
+                if colons and (yield from scanner.peek()) in (",", "}", "]"):
+                    break
+                has_value = True
+            else:
+                has_value = (yield from scanner.peek()) in ("{", "[")
             word = "" if has_value else (yield from scanner.run(SCALAR))
             if has_value or (scalar(word) and not colons):
                 scanner.rewind(end)

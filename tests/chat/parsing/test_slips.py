@@ -167,6 +167,11 @@ def test_gemma_4_writes_keys_with_punctuation_bare(key):
     assert read(GEMMA4, text) == ("", "", [("move", {"options": {key: "v", "z": {key: [1]}}, "steps": 2})])
 
 
+def test_a_raw_string_that_lacks_its_opening_quote_and_ends_with_a_colon_is_no_key():
+    text = '<|tool_call>call:move{path:C:<|"|>,steps:2}<tool_call|>'
+    assert read(GEMMA4, text) == ("", "", [("move", {"path": "C:", "steps": 2})])
+
+
 def test_gemma_4_may_reason_again_within_its_answer():
     text = "<|channel>thought\nA\n<channel|>Yes<|channel>thought\nB\n<channel|>, 1 < 2.<channel|>"
     assert read(GEMMA4, text, opening="either") == ("AB", "Yes, 1 < 2.", [])
