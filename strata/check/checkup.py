@@ -104,6 +104,7 @@ class Checkup:
             context=MIN_CONTEXT,
             slots=1,
             threads=self.options.threads,
+            ram=self.options.ram,
             cache_ram=0,
             mtp=0,
             rope=self.options.rope,

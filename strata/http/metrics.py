@@ -28,7 +28,9 @@ def _work(answer: Answer) -> dict[str, float]:
     """Return the work done so far. No figure ever falls, and an abandoned prompt counts as far as it got."""
     work: Counter[str] = Counter()
     for generation, reply in zip(answer.generations, answer.replies, strict=True):
-        prompt_ended = generation.first_token_at if reply.count else generation.admitted_at
+        wanted_no_reply = generation.request.max_tokens == 0 and generation.finish == "length"
+        prompt_is_whole = reply.count > 0 or wanted_no_reply
+        prompt_ended = generation.first_token_at if prompt_is_whole else generation.admitted_at
         figures: dict[str, Any] = {
             "prompt_tokens": max(0, generation.processed - generation.cached),
             "prompt_tokens_cached": generation.cached,
@@ -38,7 +40,7 @@ def _work(answer: Answer) -> dict[str, float]:
             "spec_decode_num_draft_tokens": generation.drafted,
             "spec_decode_num_accepted_tokens": generation.drafts_accepted,
             # For the averages: only whole prompts are timed, and a first token comes out of the prompt's time.
-            "timed_prompt_tokens": max(0, generation.processed - generation.cached) if reply.count else 0,
+            "timed_prompt_tokens": max(0, generation.processed - generation.cached) if prompt_is_whole else 0,
             "timed_reply_tokens": max(0, reply.count - 1),
         }
         work.update(figures)

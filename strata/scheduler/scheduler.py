@@ -148,6 +148,8 @@ class Scheduler:
                 self._observe_drafts(scheduled, outcome)
                 self._accept_tokens(sequence, outcome.tokens, now)
             if sequence.request.max_tokens == 0 and sequence.num_computed_tokens == sequence.max_length:
+                sequence.generation.first_token_at = now  # No token will come, so this ends the prompt's time.
+                sequence.generation.last_token_at = now
                 sequence.generation.end("length")
 
     def complete_transfer(self, done: Transferred) -> None:

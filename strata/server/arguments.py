@@ -209,7 +209,7 @@ def _add_capacity_flags(parser: Parser) -> None:
     add = parser.add_argument_group("capacity").add_argument
     device_help = "auto, cpu, cuda or cuda:N; a list like cuda:0,cuda:1, or all, splits the layers (%(default)s)"
     add("-dev", "--device", type=devices, default=RUNNER_DEFAULTS.device, help=device_help)
-    context_help = "most tokens in the KV pool; 0 is the trained size (that, up to 262144, or as many as fit)"
+    context_help = "most tokens in the KV pool; 0 is the trained size (that, from 32768 to 262144, as far as fits)"
     add("-c", "--ctx-size", dest="context", type=SIZE, help=context_help)
     add(
         "-fitc", "--fit-ctx", dest="min_context", type=SIZE, default=0, metavar="N", help="fewest tokens without -c (0)"

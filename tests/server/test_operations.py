@@ -149,6 +149,16 @@ async def test_a_result_says_how_long_the_runner_idled_before_its_step(model):
     await runner.close()
 
 
+async def test_a_prompt_that_wants_no_reply_is_timed(model, session):
+    with started(model, *FLAGS) as program:
+        program.log_until("ready")
+        api = Api(program.url, session)
+        reply = await api.complete(prompt=PROMPT, max_tokens=0, echo=True, logprobs=0)
+        figures = await scrape(api)
+    assert reply["timings"]["prompt_ms"] > 0 and figures["tokens_predicted_seconds_total"] == 0
+    assert figures["prompt_tokens_seconds"] == pytest.approx(len(PROMPT) / figures["prompt_seconds_total"])
+
+
 async def test_the_cache_and_saved_slots_outlive_the_server(model, session, tmp_path):
     flags, cache = (*FLAGS, "--slot-save-path", str(tmp_path)), tmp_path / "strata-cache"
     automatic, saved, damaged = ([first, *PROMPT * 5] for first in (5, 6, 7))
