@@ -92,8 +92,8 @@ class Dialect:
         """Put a message's reasoning where the template reads it.
 
         Text beside a call is shown as the end of the reasoning, if the template refuses the two together, or if it
-        would put the text after the results and end the turn there. That is still better than losing it, in a message
-        whose reasoning `is_stripped`.
+        would put the text after the results and end the turn there. But misplaced text stays where it is if the
+        message's reasoning `is_stripped`, or it would be lost.
         """
         fitted = dict(message)
         reasoning = fitted.pop("reasoning_content", "")
