@@ -209,7 +209,8 @@ class Renderer:
         variables = self._variables(conversation, thought is not None)
         probing = variables | {"tools": tools[:1] or self.dialect.no_tools}
         messages = self._keep_loops_whole(messages, probing)
-        strips_reasoning = self.dialect.misplaces_text and self._question_strips_reasoning(probing)
+        has_misplaced_text = self.dialect.misplaces_text and any(message.calls and message.text for message in messages)
+        strips_reasoning = has_misplaced_text and self._question_strips_reasoning(probing)
         if conversation.thinking is False and self.dialect.needs_blank_reasoning:
             messages = [_with_blank_reasoning(message) for message in messages]
         for turns, listed in self._native_forms(messages, tools, strips_reasoning):

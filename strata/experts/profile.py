@@ -137,9 +137,10 @@ class ProfileFiles:
             self.target = None  # A changed profile would change the next start's placement.
         self.saved_at = time.monotonic()
 
-    def load(self, sizes: list[int]) -> list[np.ndarray] | None:
+    def load(self, layers: list[Experts]) -> list[np.ndarray] | None:
+        sizes = [layer.num_experts for layer in layers]
         counts = load(self.source, self.identity, [*self.before, *sizes, *self.after]) if self.source else None
-        return counts[self._own(len(sizes))] if counts else None
+        return with_even_layers(counts[self._own(len(layers))], layers) if counts else None
 
     def is_due(self) -> bool:
         return time.monotonic() > self.saved_at + SAVE_SECONDS

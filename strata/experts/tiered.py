@@ -10,7 +10,7 @@ from strata.experts.files import open_reader
 from strata.experts.layer import Experts
 from strata.experts.placement import Placement
 from strata.experts.pools import find_pools, pool_numbers
-from strata.experts.profile import ProfileFiles, with_even_layers
+from strata.experts.profile import ProfileFiles
 from strata.experts.progress import loading_bar
 from strata.experts.ram import RamSlots
 from strata.experts.store import ExpertPlan, ExpertStore
@@ -38,8 +38,7 @@ class TieredExperts(ExpertStore, ABC):
             replace(weights, slots=self.placement.ram_slots(index)) for index, weights in enumerate(self.ram.weights)
         ]
         self.profile = profile
-        counts = self.profile.load([layer.num_experts for layer in layers])
-        self.initial_counts = with_even_layers(counts, layers) if counts else None
+        self.initial_counts = self.profile.load(layers)
         self.saved_routes = 0
         self.bytes_read_at_start = 0
         self.waited_at_start = 0.0

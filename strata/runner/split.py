@@ -7,12 +7,12 @@ import numpy as np
 
 from strata.experts.layer import Experts
 from strata.experts.pools import vram_layout
-from strata.experts.profile import ProfileFiles, with_even_layers
+from strata.experts.profile import ProfileFiles
 from strata.messages import RunnerOptions
 from strata.models import load_model
 from strata.models.layers.decoder import BlockContents, Decoder
 from strata.runner.memory.cuts import BlockCost, cut_by_memory, cut_by_shares
-from strata.runner.memory.plan import BASE_TOKENS, GIB, pages_for
+from strata.runner.memory.plan import BASE_TOKENS, GIB, given_pages, pages_for
 from strata.runner.memory.state import state_bytes
 from strata.runner.memory.vram import VramMeter, dense_bytes
 from strata.runner.peers import Peers
@@ -55,9 +55,8 @@ def _choose_cuts(options: RunnerOptions, file: ModelFile, whole: Decoder, rooms:
 
 
 def _block_costs(options: RunnerOptions, file: ModelFile, whole: Decoder) -> list[BlockCost]:
-    sizes = [layer.num_experts for layer in whole.experts]
-    counts = ProfileFiles(options, file).load(sizes) if sizes else None
-    counts = with_even_layers(counts, whole.experts) if counts else [np.zeros(size) for size in sizes]
+    counts = ProfileFiles(options, file).load(whole.experts) if whole.experts else None
+    counts = counts or [np.zeros(layer.num_experts) for layer in whole.experts]
     routes = dict(zip(whole.experts, counts, strict=True))
     costs = []
     for index, contents in enumerate(whole.contents):
@@ -86,12 +85,10 @@ def _mtp_bytes(options: RunnerOptions, file: ModelFile, whole: Decoder) -> int:
 
 def _bytes_of_states(options: RunnerOptions, contents: BlockContents, trained_context: int) -> int:
     """Return the bytes of a block's KV for the least context that the flags ask for, and of its sequences' state."""
-    if options.context is None:
-        tokens = max(BASE_TOKENS, min(options.min_context, trained_context))
-    else:
-        tokens = options.context or trained_context
+    least_default = max(BASE_TOKENS, min(options.min_context, trained_context))
+    pages = given_pages(options, trained_context) or pages_for(least_default)
     sizes = state_bytes(contents.states)
-    return pages_for(tokens) * sizes.page + options.num_slots * (sizes.seq_slot + sizes.scratch)
+    return pages * sizes.page + options.num_slots * (sizes.seq_slot + sizes.scratch)
 
 
 def _expert_bytes(layer: Experts) -> int:

@@ -33,6 +33,7 @@ class OpenPrefill:
     spans: list[ScheduledSpan]
     page_limit: int  # Any more pages would take the VRAM of its buffers.
     segments_left: int
+    others_lead: float = 0.0  # Since it began, other prompts have had so many seconds more than it has.
 
 
 class LayerwisePlanner:
@@ -52,7 +53,6 @@ class LayerwisePlanner:
         self.schedule_span = schedule_span
         self.open: OpenPrefill | None = None
         self.others_had_turn = False  # An ordinary step has come since the last segment.
-        self.others_lead = 0.0  # Beside the open prefill, other prompts have had so many seconds more than it has.
 
     def without_own(self, running: list[Sequence]) -> list[Sequence]:
         """Leave out the sequences that have spans in the open prefill. They can do nothing until it ends."""
@@ -81,11 +81,12 @@ class LayerwisePlanner:
     @property
     def holds_prompts(self) -> bool:
         """Whether other prompts have to wait. One of their steps can take as long as dozens of segments."""
-        return self.open is not None and self.others_lead > 0
+        return self.open is not None and self.open.others_lead > 0
 
     def observe(self, is_segment: bool, seconds: float) -> None:
         """Note the time of a segment, or of an ordinary step that worked on a prompt."""
-        self.others_lead = max(0, self.others_lead - seconds) if is_segment else self.others_lead + seconds
+        if self.open:
+            self.open.others_lead = max(0, self.open.others_lead + (-seconds if is_segment else seconds))
 
     def is_quicker_alone(self, rows: int) -> bool:
         """Return whether a prompt of so many rows is read between two layers, long before the open prefill ends."""
@@ -140,7 +141,6 @@ class LayerwisePlanner:
             all_spans += spans
             rows += sum(each.span.count for each in spans)
         self._plan_saves(due)
-        self.others_lead = 0.0
         needed = rows + len(chunks) * CHUNK_PADDING_ROWS
         page_limit = max(limit for size, limit in self.offer.room if size >= needed)
         self.open = OpenPrefill(all_spans, page_limit, self.offer.num_segments)

@@ -151,7 +151,7 @@ class Pipeline:
         await asyncio.gather(*(stage.close(seconds) for stage in self.stages))
         if self._is_own_step and any(stage.was_stuck for stage in self.stages):
             index = next(index for index, results in enumerate(self._results) if not results)
-            log.warning("%s", self._naming_stage(index, RunnerError("it was the first stage not to answer its step")))
+            log.warning("%s: it was the first stage not to answer its step", self._name_of(index))
 
     async def _load(self, index: int) -> Ready:
         try:
@@ -167,7 +167,10 @@ class Pipeline:
             self._answers.put_nowait(self._naming_stage(index, error))
 
     def _naming_stage(self, index: int, error: RunnerError) -> RunnerError:
-        return RunnerError(f"stage {index} ({self.options.stages[index].device}): {error}")
+        return RunnerError(f"{self._name_of(index)}: {error}")
+
+    def _name_of(self, index: int) -> str:
+        return f"stage {index} ({self.options.stages[index].device})"
 
     def _take(self, index: int, answer: Answer) -> None:
         if isinstance(answer, Progress):

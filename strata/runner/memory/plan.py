@@ -143,7 +143,7 @@ def _plan_with_kv_on_device(options: RunnerOptions, needs: Needs, vram: Vram | N
     else:
         offloaded = has_vram and _wants_offloading(options, needs)
         experts = ExpertPlan(_wanted_expert_vram(options, needs) if has_vram else 0, offloaded=offloaded)
-        plan = Plan(_given_pages(options, needs) or pages_for(BASE_TOKENS), experts=experts)
+        plan = Plan(given_pages(options, needs.trained_context) or pages_for(BASE_TOKENS), experts=experts)
     return _divide_ram(plan, options, needs, ram, on_gpu=vram is not None, has_vram=has_vram)
 
 
@@ -162,10 +162,11 @@ def _shared_workspace(options: RunnerOptions, vram: Vram | None) -> int:
     return 0 if is_fixed or not vram else vram.workspace
 
 
-def _given_pages(options: RunnerOptions, needs: Needs) -> int | None:
+def given_pages(options: RunnerOptions, trained_context: int) -> int | None:
+    """Return the pages that -c asks for, if it is given."""
     if options.context is None:
         return None
-    return pages_for(options.context or needs.trained_context)
+    return pages_for(options.context or trained_context)
 
 
 def _default_pages(needs: Needs) -> int:
@@ -187,7 +188,7 @@ def _wanted_expert_vram(options: RunnerOptions, needs: Needs) -> int:
 def _divide_vram(options: RunnerOptions, needs: Needs, vram: Vram) -> Plan:
     page = max(1, needs.page)
     room = vram.budget - sum(fixed_parts(options, needs, vram).values())
-    given = _given_pages(options, needs)
+    given = given_pages(options, needs.trained_context)
     wanted_experts = _wanted_expert_vram(options, needs)
     offloaded = _wants_offloading(options, needs)
 
@@ -301,7 +302,8 @@ def _choose_place_of_kv(options: RunnerOptions, needs: Needs, vram: Vram, ram: R
 
 
 def _plan_with_kv_in_ram(options: RunnerOptions, needs: Needs, vram: Vram | None, ram: Ram, cached_tokens: int) -> Plan:
-    pages = _given_pages(options, needs) or _pages_with_kv_in_ram(options, needs, vram, ram, cached_tokens)
+    given = given_pages(options, needs.trained_context)
+    pages = given or _pages_with_kv_in_ram(options, needs, vram, ram, cached_tokens)
     plan = Plan(pages, cached_pages=min(pages, pages_for(cached_tokens)))
     wanted_experts = _wanted_expert_vram(options, needs)
     offloaded = _wants_offloading(options, needs)

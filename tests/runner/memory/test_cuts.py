@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -125,6 +126,13 @@ def test_stages_that_fit_ram_only_one_at_a_time_are_refused():
         joined(options(ram=4.5), [(needs, card(8))] * 2, 4.5)
 
 
+def without_weights(model, folder):
+    path = folder / f"{model}.gguf"
+    synth = Path(__file__).parents[3] / "bench" / "synth.py"
+    subprocess.run([sys.executable, synth, model, path, "--empty"], check=True, capture_output=True)
+    return path
+
+
 class Card(Weightless):
     """It stands in for a card with 48 GB, and for its VramMeter."""
 
@@ -140,9 +148,7 @@ class Card(Weightless):
 
 
 def test_two_large_cards_and_ram_hold_all_of_deepseek(tmp_path, monkeypatch, caplog):
-    path = tmp_path / "deepseek4.gguf"
-    synth = Path(__file__).parents[3] / "bench" / "synth.py"
-    subprocess.run([sys.executable, synth, "deepseek4", path, "--empty"], check=True, capture_output=True)
+    path = without_weights("deepseek4", tmp_path)
     monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
     monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
     monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(120 * GIB, taken=5 * GIB, reserve=2 * GIB))
@@ -165,9 +171,7 @@ def test_two_large_cards_and_ram_hold_all_of_deepseek(tmp_path, monkeypatch, cap
 
 
 def test_without_np_gemmas_windows_leave_a_24_gb_card_room_for_kv(tmp_path, monkeypatch):
-    path = tmp_path / "gemma4-31b.gguf"
-    synth = Path(__file__).parents[3] / "bench" / "synth.py"
-    subprocess.run([sys.executable, synth, "gemma4-31b", path, "--empty"], check=True, capture_output=True)
+    path = without_weights("gemma4-31b", tmp_path)
     monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
     monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
     monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(30 * GIB, taken=5 * GIB, reserve=2 * GIB))
@@ -189,9 +193,7 @@ def test_without_np_gemmas_windows_leave_a_24_gb_card_room_for_kv(tmp_path, monk
 
 @pytest.mark.parametrize("flags", [{"context": 0}, {"min_context": 262144}])
 def test_the_cuts_go_by_the_context_however_it_is_asked_for(tmp_path, flags):
-    path = tmp_path / "gemma4-31b.gguf"
-    synth = Path(__file__).parents[3] / "bench" / "synth.py"
-    subprocess.run([sys.executable, synth, "gemma4-31b", path, "--empty"], check=True, capture_output=True)
+    path = without_weights("gemma4-31b", tmp_path)
     file = open_model(path)
     whole = load_model(file, Weightless())
 
@@ -200,3 +202,18 @@ def test_the_cuts_go_by_the_context_however_it_is_asked_for(tmp_path, flags):
         return split._choose_cuts(options, file, whole, [int(29.5 * GIB), int(9.5 * GIB)])
 
     assert cuts(**flags) == cuts(context=262144) != cuts()
+
+
+def test_the_log_names_the_ram_that_spares_the_file(tmp_path, monkeypatch, caplog):
+    options = RunnerOptions(str(without_weights("deepseek4", tmp_path)), plan_only=True, **NO_PROFILE)
+    monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
+    monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
+    caplog.set_level(logging.INFO, "strata")
+
+    def in_file(gib):
+        monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(int(gib * GIB), taken=5 * GIB, reserve=2 * GIB))
+        return build.plan_memory(build.load(options, Card()))[0].experts.file
+
+    assert in_file(64)
+    more = float(re.search(r"([\d.]+) GiB more of RAM would avoid it. A smaller file or more VRAM", caplog.text)[1])
+    assert in_file(64 + more - 0.1) and not in_file(64 + more)
