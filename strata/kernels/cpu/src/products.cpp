@@ -241,10 +241,10 @@ void Engine::experts(const float* x, int rows, const int32_t* ids, const float* 
                      gates);
         multiply(up, tile, column, columns, next_weights, input(up_input, up.prepared_bytes()), values);
         uint8_t* first = activated + tile.first * inner_bytes + column / 32 * down.format->prepared_bytes;
-        for (int i = 0; i < tile.count; i++) {
+        // Each of the two is a long chain of instructions. In separate loops, the processor overlaps several rows.
+        for (int i = 0; i < tile.count; i++)
             isa.activate(experts.activation, gates.at[i], values.at[i], columns, values.at[i]);
-            down.format->prepare(values.at[i], columns, first + i * inner_bytes);
-        }
+        for (int i = 0; i < tile.count; i++) down.format->prepare(values.at[i], columns, first + i * inner_bytes);
     });
 
     auto inner_row = [&](int i) { return activated + i * inner_bytes; };
