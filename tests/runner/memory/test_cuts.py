@@ -191,6 +191,25 @@ def test_without_np_gemmas_windows_leave_a_24_gb_card_room_for_kv(tmp_path, monk
         ready_on(23.5, slots=8)
 
 
+def test_a_stage_that_does_not_fit_its_card_suggests_ts(tmp_path, monkeypatch):
+    path = without_weights("gemma4-31b", tmp_path)
+    monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
+    monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
+    monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(30 * GIB, taken=5 * GIB, reserve=2 * GIB))
+    monkeypatch.setattr(Card, "budget", 12 * GIB)
+    peers = chain(2)
+
+    def refusal(stage):
+        stages = StageOptions("cuda:0"), StageOptions("cuda:1")
+        options = RunnerOptions(str(path), plan_only=True, slots=8, stages=stages, stage=stage)
+        with pytest.raises(StrataError) as refused:
+            build.plan_memory(build.load(options, Card(), peers[stage]))
+        return str(refused.value)
+
+    for message in on_all(peers, refusal):
+        assert "the state of 8 sequences" in message and message.endswith("-ts gives this card fewer layers")
+
+
 @pytest.mark.parametrize("flags", [{"context": 0}, {"min_context": 262144}])
 def test_the_cuts_go_by_the_context_however_it_is_asked_for(tmp_path, flags):
     path = without_weights("gemma4-31b", tmp_path)
