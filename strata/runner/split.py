@@ -12,7 +12,7 @@ from strata.messages import RunnerOptions
 from strata.models import load_model
 from strata.models.layers.decoder import BlockContents, Decoder
 from strata.runner.memory.cuts import BlockCost, cut_by_memory, cut_by_shares
-from strata.runner.memory.plan import BASE_TOKENS, GIB, given_pages, pages_for
+from strata.runner.memory.plan import GIB, base_pages
 from strata.runner.memory.state import state_bytes
 from strata.runner.memory.vram import VramMeter, dense_bytes
 from strata.runner.peers import Peers
@@ -85,8 +85,7 @@ def _mtp_bytes(options: RunnerOptions, file: ModelFile, whole: Decoder) -> int:
 
 def _bytes_of_states(options: RunnerOptions, contents: BlockContents, trained_context: int) -> int:
     """Return the bytes of a block's KV for the least context that the flags ask for, and of its sequences' state."""
-    least_default = max(BASE_TOKENS, min(options.min_context, trained_context))
-    pages = given_pages(options, trained_context) or pages_for(least_default)
+    pages = base_pages(options, trained_context)
     sizes = state_bytes(contents.states)
     return pages * sizes.page + options.num_slots * (sizes.seq_slot + sizes.scratch)
 

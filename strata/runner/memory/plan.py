@@ -100,6 +100,12 @@ def missing_ram(plans_for: Planner, ram: Ram) -> int:
     return ADVICE_STEP * bisect_left(range(MAX_ADVICE_STEPS), True, key=spares_file)
 
 
+def base_pages(options: RunnerOptions, trained_context: int) -> int:
+    """Return the pages of KV that the flags ask for, before any memory that is left over adds to them."""
+    least_default = max(BASE_TOKENS, _min_context(options, trained_context))
+    return _given_pages(options, trained_context) or pages_for(least_default)
+
+
 def max_context(options: RunnerOptions, trained_context: int) -> int:
     """Return the most tokens that any plan may give to one sequence."""
     if options.context == 0:
@@ -120,7 +126,7 @@ def pages_for(tokens: int) -> int:
 def make_plan(options: RunnerOptions, needs: Needs, vram: Vram | None, ram: Ram, has_vram: bool) -> Plan:
     """`vram` is None where there is no limit to it: on the CPU, and where Triton's interpreter stands in for a GPU."""
     plan = _place_and_divide(options, needs, vram, ram, has_vram)
-    min_context = min(options.min_context, needs.trained_context)
+    min_context = _min_context(options, needs.trained_context)
     if options.context is not None or plan.pages >= pages_for(min_context):
         return plan
     try:
@@ -143,7 +149,7 @@ def _plan_with_kv_on_device(options: RunnerOptions, needs: Needs, vram: Vram | N
     else:
         offloaded = has_vram and _wants_offloading(options, needs)
         experts = ExpertPlan(_wanted_expert_vram(options, needs) if has_vram else 0, offloaded=offloaded)
-        plan = Plan(given_pages(options, needs.trained_context) or pages_for(BASE_TOKENS), experts=experts)
+        plan = Plan(_given_pages(options, needs.trained_context) or pages_for(BASE_TOKENS), experts=experts)
     return _divide_ram(plan, options, needs, ram, on_gpu=vram is not None, has_vram=has_vram)
 
 
@@ -162,11 +168,16 @@ def _shared_workspace(options: RunnerOptions, vram: Vram | None) -> int:
     return 0 if is_fixed or not vram else vram.workspace
 
 
-def given_pages(options: RunnerOptions, trained_context: int) -> int | None:
+def _given_pages(options: RunnerOptions, trained_context: int) -> int | None:
     """Return the pages that -c asks for, if it is given."""
     if options.context is None:
         return None
     return pages_for(options.context or trained_context)
+
+
+def _min_context(options: RunnerOptions, trained_context: int) -> int:
+    """Return the tokens that --fit-ctx asks for, as far as the model was trained."""
+    return min(options.min_context, trained_context)
 
 
 def _default_pages(needs: Needs) -> int:
@@ -188,7 +199,7 @@ def _wanted_expert_vram(options: RunnerOptions, needs: Needs) -> int:
 def _divide_vram(options: RunnerOptions, needs: Needs, vram: Vram) -> Plan:
     page = max(1, needs.page)
     room = vram.budget - sum(fixed_parts(options, needs, vram).values())
-    given = given_pages(options, needs.trained_context)
+    given = _given_pages(options, needs.trained_context)
     wanted_experts = _wanted_expert_vram(options, needs)
     offloaded = _wants_offloading(options, needs)
 
@@ -302,7 +313,7 @@ def _choose_place_of_kv(options: RunnerOptions, needs: Needs, vram: Vram, ram: R
 
 
 def _plan_with_kv_in_ram(options: RunnerOptions, needs: Needs, vram: Vram | None, ram: Ram, cached_tokens: int) -> Plan:
-    given = given_pages(options, needs.trained_context)
+    given = _given_pages(options, needs.trained_context)
     pages = given or _pages_with_kv_in_ram(options, needs, vram, ram, cached_tokens)
     plan = Plan(pages, cached_pages=min(pages, pages_for(cached_tokens)))
     wanted_experts = _wanted_expert_vram(options, needs)
@@ -446,7 +457,7 @@ def join_plans(
     if on_gpu or options.context is not None:
         return with_pages(pages, options)
     plans = with_pages(min(pages, pages_for(BASE_TOKENS)), options)  # KV in RAM grows from there, if there is room.
-    min_context = min(options.min_context, stages[0][1].trained_context)
+    min_context = _min_context(options, stages[0][1].trained_context)
     if plans[0].pages >= pages_for(min_context):
         return plans
     return with_pages(pages_for(min_context), structs.replace(options, context=min_context))
