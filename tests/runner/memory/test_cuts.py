@@ -147,11 +147,15 @@ class Card(Weightless):
         return Vram(self.budget, self.runtime, self.dense, buffers=3 * GIB), max_rows
 
 
-def test_two_large_cards_and_ram_hold_all_of_deepseek(tmp_path, monkeypatch, caplog):
-    path = without_weights("deepseek4", tmp_path)
+def pretend_card_and_ram(monkeypatch, ram_gib):
     monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
     monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
-    monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(120 * GIB, taken=5 * GIB, reserve=2 * GIB))
+    monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(int(ram_gib * GIB), taken=5 * GIB, reserve=2 * GIB))
+
+
+def test_two_large_cards_and_ram_hold_all_of_deepseek(tmp_path, monkeypatch, caplog):
+    path = without_weights("deepseek4", tmp_path)
+    pretend_card_and_ram(monkeypatch, 120)
     flags = {"model": str(path), "plan_only": True, **NO_PROFILE}
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     caplog.set_level(logging.INFO, "strata")
@@ -172,9 +176,7 @@ def test_two_large_cards_and_ram_hold_all_of_deepseek(tmp_path, monkeypatch, cap
 
 def test_without_np_gemmas_windows_leave_a_24_gb_card_room_for_kv(tmp_path, monkeypatch):
     path = without_weights("gemma4-31b", tmp_path)
-    monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
-    monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
-    monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(30 * GIB, taken=5 * GIB, reserve=2 * GIB))
+    pretend_card_and_ram(monkeypatch, 30)
     monkeypatch.setattr(Card, "measure", lambda card, _, rows, graphs: (Vram(card.budget, GIB, card.dense, GIB), rows))
 
     def ready_on(vram, **flags):
@@ -193,9 +195,7 @@ def test_without_np_gemmas_windows_leave_a_24_gb_card_room_for_kv(tmp_path, monk
 
 def test_a_stage_that_does_not_fit_its_card_suggests_ts(tmp_path, monkeypatch):
     path = without_weights("gemma4-31b", tmp_path)
-    monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
-    monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
-    monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(30 * GIB, taken=5 * GIB, reserve=2 * GIB))
+    pretend_card_and_ram(monkeypatch, 30)
     monkeypatch.setattr(Card, "budget", 12 * GIB)
     peers = chain(2)
 
@@ -225,12 +225,10 @@ def test_the_cuts_go_by_the_context_however_it_is_asked_for(tmp_path, flags):
 
 def test_the_log_names_the_ram_that_spares_the_file(tmp_path, monkeypatch, caplog):
     options = RunnerOptions(str(without_weights("deepseek4", tmp_path)), plan_only=True, **NO_PROFILE)
-    monkeypatch.setattr(build, "_open_meter", lambda *_: Card())
-    monkeypatch.setattr(build, "_graph_bytes", lambda _: 0)
     caplog.set_level(logging.INFO, "strata")
 
     def in_file(gib):
-        monkeypatch.setattr(build, "measure_ram", lambda *_: Ram(int(gib * GIB), taken=5 * GIB, reserve=2 * GIB))
+        pretend_card_and_ram(monkeypatch, gib)
         return build.plan_memory(build.load(options, Card()))[0].experts.file
 
     assert in_file(64)
