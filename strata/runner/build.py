@@ -248,11 +248,11 @@ def plan_memory(loaded: Loaded, server_pid: int | None = None) -> tuple[Plan, Re
     with _suggesting_other_cards(options):
         plans_for = _planner(loaded, options, needs, vram, ram)
         plan = plans_for(ram)[options.stage]
-    cannot_pin = bool(plan.cached_pages) and not options.plan_only and not _pin_kv(loaded, plan, needs)
-    if any(peers.gather(cannot_pin)):
-        loaded.ram_pages = None
-        plans_for = _planner(loaded, replace(options, kv_resident=0), needs, vram, ram)
-        plan = plans_for(ram)[options.stage]
+        cannot_pin = bool(plan.cached_pages) and not options.plan_only and not _pin_kv(loaded, plan, needs)
+        if any(peers.gather(cannot_pin)):
+            loaded.ram_pages = None
+            plans_for = _planner(loaded, replace(options, kv_resident=0), needs, vram, ram)
+            plan = plans_for(ram)[options.stage]
 
     ready = _ready_for(loaded, plan, needs, vram, max_rows)
     with peers.in_turn():

@@ -4,6 +4,7 @@ import logging
 import random
 from dataclasses import replace
 from queue import SimpleQueue
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from strata.kernels.types import Activations
 from strata.messages import Admission, Copy, File, Move, Place, RunnerOptions, Sampling, Span, Step, Transfer
 from strata.models.state import Paged
 from strata.runner import build
-from strata.runner.memory.plan import GIB, IndexedKv, Needs, Ram, Vram, make_plan
+from strata.runner.memory.plan import GIB, IndexedKv, Needs, Ram, TooLittleVram, Vram, make_plan
 from strata.runner.memory.report import describe, on_device
 from strata.runner.warmup import compile_kernels, warm_up
 from strata.scheduler.request import Request
@@ -235,6 +236,19 @@ def test_ram_that_cannot_be_pinned_is_an_error_only_with_the_flag(tiny, monkeypa
     monkeypatch.setattr(build, "make_plan", prefer_ram)
     assert start(tiny("qwen4exp-odd")[1], "gpu").memory.kv_in_ram is None
     assert "KV stays in VRAM" in caplog.text
+
+
+def test_kv_that_can_neither_be_pinned_nor_fit_suggests_the_other_cards(tiny, monkeypatch):
+    def fits_only_in_ram(options, *more):
+        if options.kv_resident == 0:
+            raise TooLittleVram("the KV does not fit")
+        return make_plan(RunnerOptions("x", kv_resident=64), *more)
+
+    monkeypatch.setattr(build, "pinned_pages", Mock(side_effect=NoRoom("CUDA could not pin it")))
+    monkeypatch.setattr(build, "make_plan", fits_only_in_ram)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(StrataError, match=r"the KV does not fit\. --device all"):
+        start(tiny("qwen4exp-odd")[1], "gpu")
 
 
 # These are about Flash-Next's sizes: 262,144 tokens take 6 GiB of keys and values, and 0.25 GiB for the index.
