@@ -75,6 +75,7 @@ def warm_up(runner: Runner) -> None:
     runner.ready = replace(ready, launch_seconds=launch_seconds)
     dummy_run(runner, launches[0])  # Capturing has emptied torch's cache, which the largest step fills again.
     runner.experts.reset()
+    runner.memory.prepare_ram()  # This comes last, so that all else is pinned first where little can be.
 
 
 def dummy_run(runner: Runner, launch: Launch, draft: Callable[[], None] | None = None) -> float:

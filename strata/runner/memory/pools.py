@@ -15,7 +15,6 @@ from strata.kernels.pinned import NoRoom, pin
 log = logging.getLogger(__name__)
 
 PINNED_CHUNK_BYTES = 64 << 20
-CHUNKS_AHEAD = 8  # Every running sequence may take a checkpoint in the same step.
 HEADROOM_BYTES = 32 << 20
 HOST = torch.device("cpu")
 
@@ -40,6 +39,9 @@ class Entries:
         """Return an entry's bytes, in the order that a file has them."""
         return [self[number]]
 
+    def prepare(self) -> None:
+        """Do now what would hold up the first step that uses an entry."""
+
 
 def zeros(count: int, entry_bytes: int, device: torch.device) -> Tensor:
     """On the host, the memory takes RAM only as it is used."""
@@ -55,10 +57,11 @@ class PinnedOnUse(Entries):
     Low numbers are handed out first, so the chunks after the one in use are pinned in the background.
     """
 
-    def __init__(self, count: int, entry_bytes: int, device: torch.device) -> None:
+    def __init__(self, count: int, entry_bytes: int, device: torch.device, chunks_ahead: int) -> None:
         super().__init__(torch.empty(0, entry_bytes, dtype=torch.uint8), range(count))
         self.chunk_entries = max(1, PINNED_CHUNK_BYTES // max(1, entry_bytes))
         self.num_chunks = -(-count // self.chunk_entries)
+        self.chunks_ahead = chunks_ahead
         self.chunks: dict[int, Future[Tensor]] = {}
         self.lock = threading.Lock()  # The disk's threads ask for entries too, and no chunk may be made twice.
         self.pinning = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,))
@@ -68,11 +71,20 @@ class PinnedOnUse(Entries):
 
     def __getitem__(self, number: int) -> Tensor:
         index, row = divmod(number, self.chunk_entries)
-        with self.lock:
-            for wanted in range(index, min(index + 1 + CHUNKS_AHEAD, self.num_chunks)):
-                if wanted not in self.chunks:
-                    self.chunks[wanted] = self.pinning.submit(self._new_chunk, wanted)
+        self._start_pinning(range(index, min(index + 1 + self.chunks_ahead, self.num_chunks)))
         return self.chunks[index].result()[row]
+
+    def prepare(self) -> None:
+        """Pin the first chunk, which follows no other. A step would wait some 30 ms for it."""
+        if self.num_chunks:
+            self._start_pinning(range(1))
+            self.chunks[0].result()
+
+    def _start_pinning(self, indices: range) -> None:
+        with self.lock:
+            for index in indices:
+                if index not in self.chunks:
+                    self.chunks[index] = self.pinning.submit(self._new_chunk, index)
 
     def _new_chunk(self, index: int) -> Tensor:
         count = min(self.chunk_entries, len(self) - index * self.chunk_entries)

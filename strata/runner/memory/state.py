@@ -17,6 +17,8 @@ from strata.runner.memory.plan import IndexedKv, Plan
 from strata.runner.memory.pools import Entries, PinnedOnUse, zeros
 
 STATE_ALIGNMENT = 256
+CHECKPOINT_CHUNKS_AHEAD = 8  # Every running sequence may take a checkpoint in the same step.
+PAGE_CHUNKS_AHEAD = 2  # These hold what a long step evicts. Pinning more at once would slow that step's launches.
 # The source and the target of each move. Without a source, the target is cleared.
 MOVES: dict[Move, tuple[Place | None, Place]] = {
     Move.CLEAR_STATE: (None, Place.SLOT),
@@ -85,16 +87,18 @@ class StateMemory:
         self.starts_in_slot = dict(zip(per_sequence, _offsets(per_sequence), strict=False))
         _bind(_of_kind(states, Scratch), zeros(num_seq_slots, sizes.scratch, device))
 
-        def in_ram(count: int, entry_bytes: int) -> Entries:
+        def in_ram(count: int, entry_bytes: int, chunks_ahead: int) -> Entries:
             if device.type == "cuda":
-                return PinnedOnUse(count, entry_bytes, device)
+                return PinnedOnUse(count, entry_bytes, device, chunks_ahead)
             return Entries(zeros(count, entry_bytes, device))
 
+        self.host_pages = in_ram(plan.host_pages, sizes.page, PAGE_CHUNKS_AHEAD)
+        self.checkpoints = in_ram(plan.checkpoints, sizes.seq_slot, CHECKPOINT_CHUNKS_AHEAD)
         self.pools = {
             Place.PAGE: self.pages,
-            Place.HOST_PAGE: in_ram(plan.host_pages, sizes.page),
+            Place.HOST_PAGE: self.host_pages,
             Place.SLOT: Entries(self.seq_slots),
-            Place.CHECKPOINT: in_ram(plan.checkpoints, sizes.seq_slot),
+            Place.CHECKPOINT: self.checkpoints,
         }
         self.kv_in_ram: KvInRam | None = None
         self.split_pools: dict[Place, SplitPages] = {}
@@ -109,8 +113,8 @@ class StateMemory:
 
     def _split_pages(self, ram_pages: Tensor, segments: list[Segment]) -> None:
         """Replace the pools of pages by views that have both parts."""
-        pages = self.pools[Place.PAGE]
-        host_pages = self.pools[Place.HOST_PAGE]
+        pages = self.pages
+        host_pages = self.host_pages
 
         def page_parts(number: int) -> Parts:
             return Parts(ram_pages[number], pages[number])
@@ -121,6 +125,11 @@ class StateMemory:
         self.split_pools[Place.PAGE] = SplitPages(pages, page_parts, segments)
         self.split_pools[Place.HOST_PAGE] = SplitPages(host_pages, host_page_parts, segments)
         self.pools.update(self.split_pools)
+
+    def prepare_ram(self) -> None:
+        """Get the first checkpoint and the first evicted pages their place in RAM, so that no request waits for it."""
+        self.checkpoints.prepare()
+        self.host_pages.prepare()
 
     def expect(self, transfer: Transfer) -> None:
         """Prepare for a transfer that is about to start. No step reads the pages that it loads until it is done."""
@@ -146,7 +155,7 @@ class StateMemory:
         """Copy some neighbouring layers' share of a sequence slot to a checkpoint."""
         if saved := _of_kind(states, PerSequence):
             part = slice(self.starts_in_slot[saved[0]], self.starts_in_slot[saved[-1]] + _size(saved[-1]))
-            self.pools[Place.CHECKPOINT][save.target][part].copy_(self.seq_slots[save.source, part], non_blocking=True)
+            self.checkpoints[save.target][part].copy_(self.seq_slots[save.source, part], non_blocking=True)
 
 
 def _of_kind(states: list[State], kind: type[State]) -> list[State]:
