@@ -15,7 +15,18 @@ from pathlib import Path
 import triton
 import uvloop
 from latency import Gaps, gaps_beside, long_prompt
-from serving import PRESENT, add_baseline_flag, call, load, make_parser, memory_bytes, metrics, serve, vram_mib
+from serving import (
+    PRESENT,
+    add_baseline_flag,
+    call,
+    load,
+    make_parser,
+    memory_bytes,
+    metrics,
+    prefill_rounds,
+    serve,
+    vram_mib,
+)
 
 from strata.loadtest import Server
 from strata.loadtest.client import connect
@@ -79,10 +90,10 @@ def decode_figures(url: str, args: argparse.Namespace) -> Iterator[Figure]:
 
 
 def prompt_figures(url: str, args: argparse.Namespace) -> Iterator[Figure]:
-    seeds = range(args.rounds)
     if not args.decode_only:
+        seeds = range(prefill_rounds(args.rounds))
         yield "prefill, tokens/s", [load(url, 1, PREFILL_PROMPT, 1, seed).prompt_per_second for seed in seeds]
-        yield "regenerate, ms", [regenerate_ms(url) for _ in seeds]
+        yield "regenerate, ms", [regenerate_ms(url) for _ in range(args.rounds)]
     for new_tokens in args.turns:
         yield f"a turn of {new_tokens}, ms", turns_ms(url, new_tokens)
 

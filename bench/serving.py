@@ -104,6 +104,11 @@ def load(url: str, streams: int, prompt: int, reply: int, seed: int) -> Level:
     return level
 
 
+def prefill_rounds(rounds: int) -> int:
+    """A prefill is over too soon to even out a hiccup, so it gets more rounds than decoding."""
+    return 2 * rounds + 1
+
+
 def drop_from_page_cache(*paths: Path) -> None:
     for path in paths:
         with path.open("rb") as file:

@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--device", type=devices, required=True, help="the stages, as a list")
     parser.add_argument("--vram", type=gibibytes, default=[], help="GiB for each stage, or a list")
-    parser.add_argument("--runtime", type=float, default=0.9, help="GiB that the plan gives each stage's CUDA runtime")
+    parser.add_argument("--runtime", type=float, default=0.76, help="GiB that the plan gives each stage's CUDA runtime")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--reply", type=int, default=512, help="tokens in each round")
     args, flags = parser.parse_known_args()

@@ -14,7 +14,17 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from serving import PRESENT, drop_from_page_cache, load, make_parser, memory_bytes, metrics, serve, vram_mib
+from serving import (
+    PRESENT,
+    drop_from_page_cache,
+    load,
+    make_parser,
+    memory_bytes,
+    metrics,
+    prefill_rounds,
+    serve,
+    vram_mib,
+)
 
 GIB = 1 << 30
 MB = 1e6
@@ -123,7 +133,7 @@ def main() -> None:
         print(f"{args.model.name}: ready in {seconds:.1f} s", flush=True)
         for requests in args.requests:
             measure(url, f"{requests} at once", requests, PROMPT, args.reply, args.rounds)
-        measure(url, "prefill", 1, PREFILL_PROMPT, 1, args.rounds)
+        measure(url, "prefill", 1, PREFILL_PROMPT, 1, prefill_rounds(args.rounds))
         if args.long:
             long_prompt_beside_requests(url, args.long, args.reply)
             for requests in args.requests:
