@@ -3,6 +3,9 @@
 It times one stream through the split, and then through one stage on the first device. That stage gets the --vram of
 all stages on its card, less --runtime for each further one. Drafts are off, so a token is a step. Other flags go to
 strata-server.
+
+With all experts resident, what the split adds to a step is the hand-over. For stages on one card it also holds the
+card's switching between them, which switching.py times.
 """
 
 import statistics
@@ -71,22 +74,21 @@ def main() -> None:
             used = ", ".join(f"{mib / 1024:.2f}" for mib in vram_by_process(pid))
             print(f"GiB of VRAM in use by each process, as nvidia-smi sees it: {used}")
     show_steps("split", split_ms, growth)
-    busy_ms = []
     for stage, device in enumerate(args.device):
-        busy_ms.append(1000 * growth[f"strata_stage_busy_seconds_total:{stage}"] / args.rounds / (args.reply - 1))
+        busy_ms = 1000 * growth[f"strata_stage_busy_seconds_total:{stage}"] / args.rounds / (args.reply - 1)
         layers = gauges[f"strata_stage_layers:{stage}"]
         planned = gauges[f"strata_stage_vram_bytes:{stage}"] / GIB
         print(
             f"  stage {stage} on {device}: {layers:.0f} layers, {planned:.2f} GiB of VRAM planned, "
-            f"busy for {busy_ms[-1]:.3f} ms a step, {hit_rate(growth, stage)}"
+            f"busy for {busy_ms:.3f} ms a step, {hit_rate(growth, stage)}",
+            flush=True,
         )
-    print(f"  no stage is busy for {statistics.mean(split_ms) - sum(busy_ms):.3f} ms a step", flush=True)
 
     with serve(args.model, *flags, "--device", args.device[0], *whole_vram) as (url, _, _):
         whole_ms, growth = decode(url, args.reply, args.rounds)
     show_steps("one stage", whole_ms, growth)
     added = statistics.median(split_ms) - statistics.median(whole_ms)
-    print(f"the split adds {added:.3f} ms to a step; at equal hit rates, that is the cost of the hand-over")
+    print(f"the split adds {added:.3f} ms to a step")
 
 
 if __name__ == "__main__":
