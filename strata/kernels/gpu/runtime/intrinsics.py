@@ -91,15 +91,6 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
     return word
 
 
-# From this form, ptxas makes the address in one instruction. From `mad.wide`, which Triton would give it, it needs two.
-LOAD_WORD = tl.constexpr("""{
-.reg .b64 offset, address;
-mul.wide.u32 offset, $2, 4;
-add.s64 address, $1, offset;
-ld.global.nc.b32 $0, [address];
-}""")
-
-
 @triton.jit
 def table_lookup(TABLE: tl.constexpr, index: tl.tensor) -> tl.tensor:
     """Load words from one of `constants.TABLES`.
@@ -110,7 +101,10 @@ def table_lookup(TABLE: tl.constexpr, index: tl.tensor) -> tl.tensor:
         word = tl.load(tl.full((), table_address(TABLE), tl.int64).to(tl.pointer_type(tl.int32)) + index)
     else:
         table = tl.inline_asm_elementwise(table_ptx(TABLE), "=l", [], tl.int64, is_pure=True, pack=1)
-        word = tl.inline_asm_elementwise(LOAD_WORD, "=r,l,r", [table, index], tl.int32, is_pure=True, pack=1)
+        pointers = table.to(tl.pointer_type(tl.int32)) + index
+        word = tl.inline_asm_elementwise(
+            "ld.global.nc.b32 $0, [$1];", "=r,l", [pointers], tl.int32, is_pure=True, pack=1
+        )
     return word
 
 
