@@ -19,6 +19,11 @@ WARM_UP_TRIPS = 200
 TRIPS = 2000
 
 
+def read(ring: SharedRing, residual: torch.Tensor) -> None:
+    ring.start_read(residual)
+    ring.finish_read()
+
+
 def stage(device_name: str, width: int, previous: Connection, following: Connection, report: Connection | None) -> None:
     """Take part in the round trips. The stage that has `report` begins each, and reports their median in ms."""
     torch.set_num_threads(1)
@@ -30,11 +35,11 @@ def stage(device_name: str, width: int, previous: Connection, following: Connect
     for _ in range(WARM_UP_TRIPS + TRIPS):
         began = time.perf_counter()
         if not report:
-            incoming.read(residual)
+            read(incoming, residual)
         residual += 1
         outgoing.write(residual)
         if report:
-            incoming.read(residual)
+            read(incoming, residual)
         seconds.append(time.perf_counter() - began)
     outgoing.wait_until_unread(0)
     if report:

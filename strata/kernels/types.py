@@ -186,3 +186,6 @@ class Sequences:
     history: Tensor  # (seq_slots, longest sequence + 1): all tokens, for `prompt_lookup`. Without it, (seq_slots, 0).
     masked: Tensor  # (seq_slots,): 1 if `masks` apply.
     masks: Tensor  # (seq_slots, MAX_VERIFY_ROWS, vocab / 32): a bit for each token that may follow each row of a span.
+    # What sampling changes is views of this, so that one copy takes it to another stage of a layer split: last_tokens,
+    # lengths, ended, num_accepted and draft_tokens.
+    sampled: Tensor

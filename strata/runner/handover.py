@@ -8,6 +8,8 @@ import logging
 import mmap
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 
@@ -37,8 +39,12 @@ class SharedRing:
         self.piece_size = len(self.pieces[0])
         self.used = 0  # So many pieces have passed this end.
         self.unread = 0  # The sender has not yet heard that so many are free again.
+        self.write_started = False
         self.seconds_waited = 0.0
+        self.piece_copied = None
         if device.type == "cuda":
+            self.piece_copied = torch.cuda.Event()
+            self.stream = torch.cuda.current_stream(device)
             try:
                 pin(memory, self, headroom=0)
             except NoRoom as cause:
@@ -56,18 +62,40 @@ class SharedRing:
     def accept(cls, connection: Connection, device: torch.device) -> "SharedRing":
         return cls(connection, recv_handle(connection), device)
 
+    def start_write(self, tensor: Tensor) -> None:
+        """Queue the copy of a tensor that fits one free piece, behind the kernels that compute it.
+
+        Wait for the device, and then call `write` with the same tensor. This saves a decode step a second wait.
+        """
+        self.write_started = tensor.numel() <= self.piece_size and self.unread < RING_PIECES
+        if self.write_started:
+            self._next_piece(tensor.numel()).copy_(tensor.view(-1), non_blocking=True)
+
     def write(self, tensor: Tensor) -> None:
+        if self.write_started:
+            self.write_started = False
+            return self._announce_piece()
         for values in tensor.view(-1).split(self.piece_size):
             self.wait_until_unread(RING_PIECES - 1)
             self._next_piece(len(values)).copy_(values)
-            self.connection.send_bytes(b"")
-            self.unread += 1
+            self._announce_piece()
 
-    def read(self, tensor: Tensor) -> None:
-        for values in tensor.view(-1).split(self.piece_size):
+    def start_read(self, tensor: Tensor) -> None:
+        """Fill a tensor, but leave its last piece's copy queued. Queue what uses it, and then call `finish_read`."""
+        for index, values in enumerate(tensor.view(-1).split(self.piece_size)):
+            if index:
+                self.finish_read()
+            piece = self._next_piece(len(values))
             self.wait()
-            values.copy_(self._next_piece(len(values)))
-            self.connection.send_bytes(b"")
+            values.copy_(piece, non_blocking=True)
+            if self.piece_copied:
+                self.piece_copied.record(self.stream)
+
+    def finish_read(self) -> None:
+        """Wait for the latest piece's copy, and tell the sender that the piece is free."""
+        if self.piece_copied:
+            self.piece_copied.synchronize()
+        self.connection.send_bytes(b"")
 
     def wait_until_unread(self, pieces: int) -> None:
         """Wait until the receiver has no more than so many pieces left to read."""
@@ -82,6 +110,10 @@ class SharedRing:
         self.seconds_waited += time.perf_counter() - began
         return message
 
+    def _announce_piece(self) -> None:
+        self.connection.send_bytes(b"")
+        self.unread += 1
+
     def _next_piece(self, size: int) -> Tensor:
         piece = self.pieces[self.used % RING_PIECES]
         self.used += 1
@@ -95,34 +127,37 @@ class Handover:
         device = sequences.lengths.device
         self.outgoing = SharedRing.create(peers.next, device) if peers.next else None
         self.incoming = SharedRing.accept(peers.previous, device) if peers.previous else None
-        # Sampling changes these, and an earlier stage reads them to feed tokens and to commit accepted drafts.
-        self.sampled = (
-            sequences.last_tokens,
-            sequences.lengths,
-            sequences.ended,
-            sequences.num_accepted,
-            sequences.draft_tokens,
-        )
-        sizes = [tensor.numel() for tensor in self.sampled]
-        # Each step waits for the device once, so the copies out of this are done before it is filled again.
-        self.received = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
-        parts = self.received.split(sizes)
-        self.received_parts = [part.view_as(tensor) for part, tensor in zip(parts, self.sampled, strict=True)]
+        self.sampled = sequences.sampled  # An earlier stage needs it to feed tokens and to commit accepted drafts.
+        # Each step waits for the device once, so a copy out of this is done before it is filled again.
+        self.on_host = torch.empty(len(self.sampled), dtype=torch.int32, pin_memory=device.type == "cuda")
+        self.host_bytes = self.on_host.numpy().data.cast("B")
         self.expects_sampled = False  # A step has sampled, and this stage has not heard the result yet.
 
-    def receive_residual(self, residual: Tensor) -> None:
-        assert self.incoming
-        self.incoming.read(residual)
+    @contextmanager
+    def receiving(self, residual: Tensor | None) -> Iterator[None]:
+        """Wait for what a step needs from other stages. The step is queued in the `with` block."""
+        self.receive_sampled()
+        if self.incoming:
+            assert residual is not None
+            self.incoming.start_read(residual)
+        yield
+        if self.incoming:
+            self.incoming.finish_read()
 
-    def send_residual(self, residual: Tensor) -> None:
+    def start_sending(self, residual: Tensor) -> None:
+        assert self.outgoing
+        self.outgoing.start_write(residual)
+
+    def finish_sending(self, residual: Tensor) -> None:
+        """The device must have done all that was queued."""
         assert self.outgoing
         self.outgoing.write(residual)
 
     def send_sampled(self) -> None:
         """Send what the last stage has sampled and drafted back to the others."""
         assert self.incoming
-        values = torch.cat([tensor.view(-1) for tensor in self.sampled]).cpu()
-        self.incoming.connection.send_bytes(values.numpy().tobytes())
+        self.on_host.copy_(self.sampled)
+        self.incoming.connection.send_bytes(self.host_bytes)
 
     def receive_sampled(self) -> None:
         """Wait for it, if it is expected, and pass it on. All earlier stages must do so at the same point of a step."""
@@ -134,9 +169,8 @@ class Handover:
         message = self.outgoing.wait()
         if self.incoming:
             self.incoming.connection.send_bytes(message)
-        self.received.numpy()[:] = np.frombuffer(message, np.int32)
-        for tensor, part in zip(self.sampled, self.received_parts, strict=True):
-            tensor.copy_(part, non_blocking=True)
+        self.host_bytes[:] = message
+        self.sampled.copy_(self.on_host, non_blocking=True)
 
     def take_seconds_waited(self) -> float:
         """Return how long this stage has waited for others since the last call."""

@@ -116,14 +116,11 @@ class Runner:
             self.graphs[shape] = self.kernels.capture(partial(self.forward, shape))
         with self.buffers_for(as_graph):
             incoming = self.forward.room_for_residual(shape.rows)
-            if self.handover:
-                self.handover.receive_sampled()
-            if incoming is not None and self.handover:
-                self.handover.receive_residual(incoming)
-            elif incoming is not None:
+            if incoming is not None and not self.handover:
                 incoming.normal_()  # The warm-up times steps, whose rows must choose different experts.
-            self.experts.begin_step()
-            return self.graphs[shape]() if as_graph else self.forward(shape, images, scorer, incoming)
+            with self.handover.receiving(incoming) if self.handover else nullcontext():
+                self.experts.begin_step()
+                return self.graphs[shape]() if as_graph else self.forward(shape, images, scorer, incoming)
 
     def buffers_for(self, as_graph: bool) -> AbstractContextManager:
         """Provide the buffers of a step that is queued in a `with` block."""
@@ -135,10 +132,12 @@ class Runner:
         Unless drafts are verified, this returns while the later stages still work. So a prompt's chunks overlap, and
         the next decode step is prepared while its token is still being sampled.
         """
+        if self.handover:
+            self.handover.start_sending(residual)
         torch.get_device_module(self.kernels.device).synchronize()
         self.experts.end_step()  # The CPU's workers stop spinning, since the next stage needs their cores.
         if self.handover:
-            self.handover.send_residual(residual)
+            self.handover.finish_sending(residual)
             self.handover.expects_sampled = any(span.sample for span in spans)
             if launch.shape.verifies:
                 self.handover.receive_sampled()

@@ -10,6 +10,7 @@ from strata.runner.inputs import send
 STOP_TOKENS = 8  # The scheduler sees any further stop tokens a step later, as it does stop strings.
 SAMPLING_SETTINGS = 6
 MASK_WORD_BITS = 32
+ALIGNED_INTS = 4  # Triton compiles another kernel for a tensor that does not start at a multiple of 16 bytes.
 ALL_TOKENS = 2**30  # This window of the repeat penalty is longer than any sequence.
 
 
@@ -19,10 +20,15 @@ def allocate(slots: int, vocab: int, history_tokens: int, device: torch.device) 
     def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.zeros(slots, *shape, dtype=dtype, device=device)
 
+    padded_slots = -(-slots // ALIGNED_INTS) * ALIGNED_INTS
+    sampled = torch.zeros(padded_slots * (4 + MAX_VERIFY_ROWS), dtype=torch.int32, device=device)
+    last_tokens, lengths, ended, num_accepted = sampled.view(-1, padded_slots)[:4, :slots]
+    draft_tokens = sampled[4 * padded_slots :].view(padded_slots, MAX_VERIFY_ROWS)[:slots]
     return Sequences(
-        last_tokens=zeros(),
-        lengths=zeros(),
-        ended=zeros(),
+        sampled=sampled,
+        last_tokens=last_tokens,
+        lengths=lengths,
+        ended=ended,
         stop_tokens=zeros(STOP_TOKENS),
         seeds=zeros(),
         top_k=zeros(),
@@ -31,8 +37,8 @@ def allocate(slots: int, vocab: int, history_tokens: int, device: torch.device) 
         counts=zeros(vocab),
         last_used=zeros(vocab),
         bias=zeros(vocab, dtype=torch.float32),
-        num_accepted=zeros(),
-        draft_tokens=zeros(MAX_VERIFY_ROWS),
+        num_accepted=num_accepted,
+        draft_tokens=draft_tokens,
         history=zeros(history_tokens),
         masked=zeros(),
         masks=zeros(MAX_VERIFY_ROWS, -(-vocab // MASK_WORD_BITS)),

@@ -2,7 +2,8 @@
 
 import torch
 
-from strata.kernels.types import MAX_VERIFY_ROWS, Batch, ExpertWeights, Sequences
+from strata.kernels.types import MAX_VERIFY_ROWS, Batch, ExpertWeights
+from strata.runner.sequences import allocate
 
 SLOTS = 2
 PAGES_PER_SLOT = 2
@@ -61,25 +62,7 @@ def make_batch(tokens, start, device, verifies=False, mrope=False):
 
 def make_sequences(vocab, device):
     """Make sequences that sample greedily."""
-
-    def ints(*shape):
-        return torch.zeros(SLOTS, *shape, dtype=torch.int32, device=device)
-
-    return Sequences(
-        last_tokens=ints(),
-        lengths=ints(),
-        ended=ints(),
-        stop_tokens=ints(8) - 1,
-        seeds=ints(),
-        top_k=ints(),
-        settings=torch.tensor([[0.0, 1, 0, 1, 0, 0]] * SLOTS, device=device),
-        repeat_last_n=ints(),
-        counts=ints(vocab),
-        last_used=ints(vocab),
-        bias=torch.zeros(SLOTS, vocab, device=device),
-        num_accepted=ints(),
-        draft_tokens=ints(MAX_VERIFY_ROWS),
-        history=ints(256),
-        masked=ints(),
-        masks=ints(MAX_VERIFY_ROWS, -(-vocab // 32)),
-    )
+    sequences = allocate(SLOTS, vocab, 256, device)
+    sequences.stop_tokens.fill_(-1)
+    sequences.settings[:] = torch.tensor([0.0, 1, 0, 1, 0, 0])
+    return sequences
