@@ -89,21 +89,23 @@ def decode_figures(url: str, args: argparse.Namespace) -> Iterator[Figure]:
             yield "expert slots then, GiB", [slot_bytes / 2**30]
 
 
+def prefill_figures(url: str, name: str, tokens: int, rounds: int) -> Iterator[Figure]:
+    before = metrics(url).get(UPLOADED_BYTES, 0)
+    yield f"{name}, tokens/s", [load(url, 1, tokens, 1, seed).prompt_per_second for seed in range(rounds)]
+    if uploaded := metrics(url).get(UPLOADED_BYTES, 0) - before:
+        yield f"uploads for {tokens} tokens, GB", [uploaded / rounds / 1e9]
+
+
 def prompt_figures(url: str, args: argparse.Namespace) -> Iterator[Figure]:
     if not args.decode_only:
-        seeds = range(prefill_rounds(args.rounds))
-        yield "prefill, tokens/s", [load(url, 1, PREFILL_PROMPT, 1, seed).prompt_per_second for seed in seeds]
+        yield from prefill_figures(url, "prefill", PREFILL_PROMPT, prefill_rounds(args.rounds))
         yield "regenerate, ms", [regenerate_ms(url) for _ in range(args.rounds)]
     for new_tokens in args.turns:
         yield f"a turn of {new_tokens}, ms", turns_ms(url, new_tokens)
 
 
 def long_prompt_figures(url: str, tokens: int, rounds: int) -> Iterator[Figure]:
-    before = metrics(url).get(UPLOADED_BYTES)
-    levels = [load(url, 1, tokens, 1, seed) for seed in range(rounds)]
-    yield f"a prompt of {tokens}, tokens/s", [level.prompt_per_second for level in levels]
-    if before is not None:
-        yield "its uploads, GB", [(metrics(url)[UPLOADED_BYTES] - before) / rounds / 1e9]
+    yield from prefill_figures(url, f"a prompt of {tokens}", tokens, rounds)
     gaps = uvloop.run(stream_beside_prompt(url, tokens))
     yield "a stream beside it keeps, %", [100 * gaps.speed_share]
     yield "its longest gap, ms", [gaps.longest_ms]

@@ -87,7 +87,7 @@ async def gaps_beside(client: Client, ask: Ask, streams: int, max_reply: int = R
         while not (run.traces and all(map(condition, run.traces))):
             check(run.traces)
             if any(trace.ended and not condition(trace) for trace in run.traces):
-                raise StrataError("a stream ended too soon: raise --running-reply")
+                raise StrataError("a stream ended too soon: raise -c, or the --running-reply of latency.py")
             await asyncio.sleep(0.005)
 
     running = asyncio.create_task(run.play())
