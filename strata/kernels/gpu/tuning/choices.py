@@ -97,6 +97,8 @@ def default(matrix: Matrix, rows: int) -> Choice:
         team_outputs = 2
     else:
         team_outputs = 4
+    if team_outputs == 4 and matrix.type.name in CODEBOOK_TYPES:
+        return Choice("teams", rows, 4, registers=168)  # With more, a multiprocessor holds two programs and not three.
     return Choice("teams", rows, team_outputs)
 
 
