@@ -156,6 +156,17 @@ def float_products(
     return totals
 
 
+@triton.constexpr_function
+def unroll_factor(trips: int, rows: int, team_outputs: int) -> int:
+    """Return how far to unroll the loop of `quantised_products`, so that a thread has many loads in flight.
+
+    Unrolled by 4, a loop of 5 to 7 trips becomes straight code. With four outputs, Triton takes a minute to compile it.
+    """
+    if rows * team_outputs > 4 or (team_outputs == 4 and 4 < trips < 8):
+        return 2
+    return 4
+
+
 @triton.jit
 def quantised_products(
     matrix: tl.tensor,
@@ -179,12 +190,13 @@ def quantised_products(
     TEAMS: tl.constexpr = WARPS * 32 // LANES
     TEAM_OUTPUTS: tl.constexpr = TILE // TEAMS
     UNITS: tl.constexpr = IN_FEATURES // 32
+    UNROLL: tl.constexpr = unroll_factor(triton.cdiv(UNITS, LANES), ROWS, TEAM_OUTPUTS)
     thread = tl.arange(0, WARPS * 32)
     pointers: tl.tuple = ()
     for i in tl.static_range(TEAM_OUTPUTS):
         pointers += (weight_rows(matrix, first_output + i * TEAMS + thread // LANES, OUT_FEATURES, ROW_BYTES),)
     totals = (tl.zeros(thread.shape, tl.float32),) * (ROWS * TEAM_OUTPUTS)
-    for first_unit in tl.range(0, UNITS, LANES, loop_unroll_factor=4 if ROWS * TEAM_OUTPUTS <= 4 else 2):
+    for first_unit in tl.range(0, UNITS, LANES, loop_unroll_factor=UNROLL):
         # A thread past the end reads the last unit again, and drops its product.
         unclamped = first_unit + thread % LANES
         unit = tl.minimum(unclamped, UNITS - 1)
