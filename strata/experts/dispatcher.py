@@ -10,7 +10,7 @@ import strata.kernels.cpu._native as native
 from strata.experts.placement import Placement
 from strata.kernels.cpu.arguments import address
 from strata.kernels.cpu.kernels import CpuKernels
-from strata.kernels.mailbox import FLOAT_FIELDS, REQUEST_WORDS, Mailbox
+from strata.kernels.mailbox import FLOAT_FIELDS, REQUEST_WORDS, Mailbox, list_words
 from strata.kernels.types import ExpertWeights
 
 
@@ -33,8 +33,10 @@ class Dispatcher:
         sizes = [layer.weights.num_experts for layer in layers]
         if sizes != [num_experts for num_experts, _ in placement.layers]:
             raise ValueError("the placement is for other layers")
-        tables = mailbox.ids, mailbox.slots, mailbox.sources, mailbox.prefetch_slots, mailbox.prefetch_sources
-        if len(mailbox.request) < REQUEST_WORDS or min(map(len, tables)) < max(sizes, default=0):
+        most = max(sizes, default=0)
+        has_tables = min(len(mailbox.ids), len(mailbox.slots)) >= most
+        has_lists = min(len(mailbox.uploads), len(mailbox.prefetches)) >= list_words(most)
+        if len(mailbox.request) < REQUEST_WORDS or not has_tables or not has_lists:
             raise ValueError("the mailbox is too small for these layers")
         addresses = [
             address(getattr(mailbox, field.name), torch.float32 if field.name in FLOAT_FIELDS else torch.int32)

@@ -54,6 +54,7 @@ class HybridExecutor:
         # There are two, since one is read while the next is written.
         self.answers = [Answer(max(layer.num_experts for layer in self.layers), gpu.device) for _ in range(2)]
         self.cuda = torch.get_device_module(gpu.device)
+        self.plan_stream = self.cuda.Stream(priority=-1)  # A split step waits here for its plan and its uploads.
         self.copy_stream = self.cuda.Stream(priority=-1)
         self.copy_stream_busy = False
 
@@ -71,24 +72,28 @@ class HybridExecutor:
         return self._start_split(index, rows)
 
     def _start_split(self, index: int, rows: RoutedRows) -> Finish:
-        layer = self.layers[index]
+        """The plan and its uploads come on a stream of their own, so that a shared expert runs meanwhile."""
         answer = self.answers[index % 2]
         prediction = self._prediction(index, len(rows.ids))
         predicted = None
         if prediction != NO_PREDICTION:
             predicted = self.layers[index + 1].predict(rows.router_input, rows.batch)
-        prefetches = prediction == PREDICTED_FOR_UPLOADS
-        next_experts = self.layers[index + 1].num_experts if prefetches else 0
         self.doorbell.send_routes(rows.x.values, rows.ids, rows.weights, predicted)
-        self.doorbell.ask_for_route(answer, index, len(rows.ids), prediction, layer.num_experts, next_experts)
-        self._join_copy_stream()
-        if not self.placement.frozen:
-            self.doorbell.copy_in(self.slots[index], self.sources[index], answer.uploads)
-        if prefetches:
-            with self._on_copy_stream():
-                self._upload_in_background(index + 1, answer.prefetches)
-        parts = self.gpu.experts(rows.x, rows.ids, rows.weights, self.slots[index], [answer.slots], layer.num_experts)
-        return partial(self.doorbell.collect, parts)
+        with self._fork(self.plan_stream):
+            self.doorbell.ask_for_route(answer, index, len(rows.ids), prediction)
+            self._join_copy_stream()
+            if not self.placement.frozen:
+                self.doorbell.copy_in(self.slots[index], self.sources[index], answer.uploads)
+            if prediction == PREDICTED_FOR_UPLOADS:
+                with self._on_copy_stream():
+                    self._upload_in_background(index + 1, answer.prefetches)
+        return partial(self._finish_split, index, rows, answer)
+
+    def _finish_split(self, index: int, rows: RoutedRows, answer: Answer) -> Tensor:
+        num_experts = self.layers[index].num_experts
+        self._join(self.plan_stream)
+        parts = self.gpu.experts(rows.x, rows.ids, rows.weights, self.slots[index], [answer.slots], num_experts)
+        return self.doorbell.collect(parts)
 
     def _start_streamed(self, index: int, rows: RoutedRows) -> Finish:
         num_experts = self.layers[index].num_experts
@@ -145,21 +150,27 @@ class HybridExecutor:
         layer, experts = self.parts[number]
         answer = self.answers[number % 2]
         with self._on_copy_stream():
-            self.doorbell.ask_for_part(answer, layer, experts, self.layers[layer].num_experts, layer == routed_layer)
+            self.doorbell.ask_for_part(answer, layer, experts, layer == routed_layer)
             self._upload_in_background(layer, answer.uploads)
 
     def _upload_in_background(self, index: int, uploads: Tensor) -> None:
         self.doorbell.copy_in(self.slots[index], self.sources[index], uploads, background=True)
 
     def _on_copy_stream(self) -> AbstractContextManager:
-        """What is queued inside follows all that is queued so far, and runs beside what comes next."""
-        self.copy_stream.wait_stream(self.cuda.current_stream())
         self.copy_stream_busy = True
-        self.gpu.launch.after_join = True
-        return self.cuda.stream(self.copy_stream)
+        return self._fork(self.copy_stream)
 
     def _join_copy_stream(self) -> None:
         if self.copy_stream_busy:
-            self.cuda.current_stream().wait_stream(self.copy_stream)
+            self._join(self.copy_stream)
             self.copy_stream_busy = False
-            self.gpu.launch.after_join = True
+
+    def _fork(self, stream: torch.cuda.Stream) -> AbstractContextManager:
+        """What is queued inside follows all that is queued so far, and runs beside what comes next."""
+        stream.wait_stream(self.cuda.current_stream())
+        self.gpu.launch.after_join = True
+        return self.cuda.stream(stream)
+
+    def _join(self, stream: torch.cuda.Stream) -> None:
+        self.cuda.current_stream().wait_stream(stream)
+        self.gpu.launch.after_join = True

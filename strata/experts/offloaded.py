@@ -20,8 +20,8 @@ from strata.experts.store import ExpertPlan, StepTimer
 from strata.experts.tiered import TieredExperts
 from strata.kernels.cpu import CpuKernels
 from strata.kernels.gpu import GpuKernels
-from strata.kernels.gpu.offload.doorbell import Doorbell, Upload
-from strata.kernels.mailbox import UPLOAD, Mailbox
+from strata.kernels.gpu.offload.doorbell import Doorbell
+from strata.kernels.mailbox import UPLOAD, Mailbox, Upload
 from strata.messages import RunnerOptions
 from strata.util.cpus import new_threads_on, read_topology
 

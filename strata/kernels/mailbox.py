@@ -1,10 +1,12 @@
 """The pinned memory through which the GPU and the dispatcher's thread talk, inside a step and without Python.
 
 The GPU fills a request and then writes its number, counting from 1, to `asked`. The dispatcher writes that number to
-`planned` once the tables of slots are ready, and for ROUTE to `done` once `out` is. One request is open at a time.
+`planned` once the plan is ready, and for ROUTE to `done` once `out` is. One request is open at a time, and one that
+leaves the CPU no routes is over with its plan. The GPU reads across PCIe, so a plan is as short as it can be.
 """
 
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +33,19 @@ FLOAT_FIELDS = ("weights", "x", "out")
 MIN_WORDS = 64  # This gives each field cache lines of its own.
 
 
+class Upload(NamedTuple):
+    """A list of uploads is their count, and then the words of each."""
+
+    expert: int
+    source: int  # Its slot in pinned memory.
+    slot: int  # Its expert slot.
+
+
+def list_words(num_uploads: int) -> int:
+    """Return the room for a list of so many uploads. The GPU reads MIN_WORDS before it knows the count."""
+    return max(MIN_WORDS, 1 + len(Upload._fields) * num_uploads)
+
+
 @dataclass(frozen=True)
 class Mailbox:
     """The tensors are flat, int32 unless they are among FLOAT_FIELDS, and long enough for any layer."""
@@ -44,13 +59,13 @@ class Mailbox:
 
     planned: Tensor
     slots: Tensor  # An entry for each expert of the layer.
-    sources: Tensor  # For each that has UPLOAD, the slot of pinned memory to copy it from.
-    prefetch_slots: Tensor  # For each expert of the next layer, a slot with UPLOAD to fill ahead of time, or ELSEWHERE.
-    prefetch_sources: Tensor
+    uploads: Tensor  # This lists those that have UPLOAD.
+    prefetches: Tensor  # This lists the next layer's experts that are to be uploaded ahead of time.
+    cpu_routes: Tensor  # So many routes went ELSEWHERE.
 
     done: Tensor
     late: Tensor  # The GPU notes here whether it had to wait for the last `done`.
-    out: Tensor  # (rows, hidden_size): the weighted sum over the routes that went ELSEWHERE.
+    out: Tensor  # (rows, hidden_size): the weighted sum over the routes that went ELSEWHERE, if any did.
 
     progress: Tensor  # It changes while the dispatcher waits for the file and bytes arrive, so the GPU goes on waiting.
 
@@ -65,9 +80,8 @@ class Mailbox:
             "x": rows * hidden_size,
             "out": rows * hidden_size,
             "slots": table_size,
-            "sources": table_size,
-            "prefetch_slots": table_size,
-            "prefetch_sources": table_size,
+            "uploads": list_words(num_experts),
+            "prefetches": list_words(num_experts),
         }
 
         def zeros(name: str) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from strata.experts.dispatcher import Dispatcher, RoutedLayer
 from strata.kernels.cpu import CpuKernels
-from strata.kernels.mailbox import ELSEWHERE, FAILED, ROUTE, STREAM, STREAM_ROUTED, Mailbox
+from strata.kernels.mailbox import ELSEWHERE, FAILED, ROUTE, STREAM, STREAM_ROUTED, UPLOAD, Mailbox
 from strata.kernels.reference import ReferenceKernels
 from strata.kernels.specs import RELU2, SWIGLU
 from strata.kernels.types import Activations, ExpertWeights
@@ -26,6 +26,16 @@ def eventually(condition, pause=0.001):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(pause)
+
+
+def listed(words):
+    """Return a list of uploads as rows of expert, source and slot."""
+    return words[1 : 1 + 3 * words[0]].view(-1, 3).tolist()
+
+
+def uploads_in(slots):
+    """Without a reader, an expert lies in RAM under its own number."""
+    return [[expert, expert, slots[expert] - UPLOAD] for expert in np.flatnonzero(slots >= UPLOAD)]
 
 
 def make_layers(kernels):
@@ -88,23 +98,26 @@ def test_plans_are_the_placements_and_results_the_references(gpu):
             slots, prefetch_slots = twin.route(layer, ids.numpy(), choices[1].numpy() if predicting else None)
             gpu.wait(m.planned)
             assert np.array_equal(m.slots[: len(slots)], slots)
-            assert not predicting or np.array_equal(m.prefetch_slots[: len(prefetch_slots)], prefetch_slots)
-            gpu.wait(m.done)
+            assert listed(m.uploads) == uploads_in(slots) and listed(m.prefetches) == uploads_in(prefetch_slots)
             missed = ids.where(torch.from_numpy(slots)[ids] == ELSEWHERE, -1)
-            expected = REFERENCE.experts(Activations(x), missed, weights, layers[layer]).sum(1).flatten()
-            assert (m.out[: rows * WIDTH] - expected).norm() <= 0.03 * expected.norm()
+            assert m.cpu_routes[0] == (missed >= 0).sum()
+            if m.cpu_routes[0]:
+                gpu.wait(m.done)
+                expected = REFERENCE.experts(Activations(x), missed, weights, layers[layer]).sum(1).flatten()
+                assert (m.out[: rows * WIDTH] - expected).norm() <= 0.03 * expected.norm()
         part, routed = (0, step % 7, step % 7 + 2), torch.arange(8) % 3
         gpu.ring(STREAM_ROUTED if step % 2 else STREAM, *part, ids=routed)
         gpu.wait(m.planned)
         assert np.array_equal(m.slots, twin.stream(*part, routed.numpy() if step % 2 else None))
+        assert listed(m.uploads) == uploads_in(m.slots.numpy()) and not listed(m.prefetches)
     assert gpu.placement.statistics() == twin.statistics() and twin.statistics().computed > 0
     assert gpu.dispatcher.seconds() > 0 and gpu.dispatcher.error() is None
 
 
-def test_without_misses_the_result_is_zero(gpu):
-    gpu.ring(ROUTE, 0, 1, 0, ids=torch.tensor([0, 1, -1]), out=torch.ones(WIDTH))
-    gpu.wait(gpu.mailbox.done)
-    assert not gpu.mailbox.out.any() and gpu.dispatcher.seconds() == 0
+def test_without_misses_the_plan_says_that_no_result_is_to_come(gpu):
+    gpu.ring(ROUTE, 0, 1, 0, ids=torch.tensor([0, 1, -1]), cpu_routes=torch.tensor([3]))
+    gpu.wait(gpu.mailbox.planned)
+    assert gpu.mailbox.cpu_routes[0] == 0 and gpu.dispatcher.seconds() == 0
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,14 @@ from strata.errors import RunnerError
 from strata.experts.division import stream_parts
 from strata.experts.layer import Experts
 from strata.experts.pools import vram_layout
-from strata.kernels.gpu.offload.doorbell import Doorbell, Upload
-from strata.kernels.mailbox import Mailbox
+from strata.kernels.gpu.offload.doorbell import Answer, Doorbell
+from strata.kernels.mailbox import ELSEWHERE, NO_PREDICTION, UPLOAD, Mailbox, Upload
 from strata.kernels.specs import RELU2
 from strata.runner.shapes import CHUNK_GRAPH_ROWS
 from strata.weights.stored import SUPPORTED_TYPES
 from tests.backends import HAS_GPU, backend
 from tests.driver import divergences, read, start
+from tests.experts.test_dispatcher import listed
 from tests.kernels.weights import random_weight
 from tests.models.test_families import text, transformers_logits
 
@@ -127,7 +128,6 @@ def test_the_gpu_gives_up_on_workers_that_do_not_answer(tiny):
     runner.experts.dispatcher.close()
     with pytest.raises(RunnerError, match="stopped answering"):
         read(runner, TOKENS[:1], [1])
-    assert runner.experts.doorbell.mailbox.late[0] == 1
 
 
 def test_the_next_start_places_the_experts_that_this_one_used(tiny, tmp_path):
@@ -154,6 +154,32 @@ def test_a_kernel_uploads_the_bytes_that_loading_does(type):
     doorbell.upload(layer.weights_in(slots), layer.weights_in(host), [Upload(2, 0, 0), Upload(1, 1, 3)])
     for stored, filled in zip(layer.stored, slots, strict=True):
         assert torch.equal(filled[[0, 3]], gpu.load_matrices(stored)[0].data[[2, 1]]) and not filled[1:3].any()
+
+
+@pytest.mark.parametrize(("num_uploads", "num_prefetches"), [(0, 0), (21, 22), (22, 21), (512, 300)])
+def test_a_plan_reaches_the_device_whole(num_uploads, num_prefetches):
+    gpu, mailbox = backend("gpu"), Mailbox.allocate(1, 1, 1, 512, pinned=HAS_GPU)
+    doorbell, answer = Doorbell(gpu, mailbox), Answer(512, gpu.device)
+    for words, count in (mailbox.uploads, num_uploads), (mailbox.prefetches, num_prefetches):
+        words.random_(1, 1000)[0] = count
+    mailbox.slots[:3] = torch.tensor([5, UPLOAD + 6, ELSEWHERE])
+    mailbox.planned[0] = 1
+    doorbell.ask_for_route(answer, 0, 1, NO_PREDICTION)
+    assert answer.slots[:3].tolist() == [5, 6, ELSEWHERE]
+    assert listed(answer.uploads.cpu()) == listed(mailbox.uploads)
+    assert listed(answer.prefetches.cpu()) == listed(mailbox.prefetches)
+
+
+@pytest.mark.parametrize(("cpu_routes", "done", "added"), [(0, 0, 0), (2, 1, 7)])
+def test_the_gpu_waits_for_the_cpu_only_if_that_has_routes(cpu_routes, done, added):
+    gpu, mailbox = backend("gpu"), Mailbox.allocate(2, 1, 32, 8, pinned=HAS_GPU)
+    doorbell = Doorbell(gpu, mailbox)
+    doorbell.max_polls = 200
+    mailbox.planned[0], mailbox.cpu_routes[0], mailbox.done[0] = 1, cpu_routes, done
+    mailbox.out.fill_(7)
+    doorbell.ask_for_route(Answer(8, gpu.device), 0, 2, NO_PREDICTION)
+    sums = doorbell.collect(torch.ones(2, 3, 32, device=gpu.device)).sum(1)
+    assert (sums == 3 + added).all() and not doorbell.gave_up()
 
 
 @pytest.mark.parametrize(("experts", "slots"), [(256, 3500), (512, 1200), (5, 2), (7, 9)])

@@ -38,7 +38,7 @@ from strata.weights.mapped import MappedFile
 from strata.weights.stored import ModelFile
 from strata.weights.stored import QuantType as Q
 from tests.driver import NO_PROFILE
-from tests.experts.test_dispatcher import eventually
+from tests.experts.test_dispatcher import eventually, listed
 from tests.kernels.weights import random_weight
 
 WIDTH, TOP_K, MAX_ROWS = 64, 3, 12
@@ -95,13 +95,14 @@ class Gpu(TieredExperts):
 
     def fill_vram(self, index):
         while ((table := self.placement.fill_vram(index)) >= UPLOAD).any():
-            self.upload(index, table, self.placement.ram_slots(index).numpy(), self.ram.weights)
+            sources = self.placement.ram_slots(index).numpy()
+            uploads = [(expert, sources[expert], table[expert] - UPLOAD) for expert in np.flatnonzero(table >= UPLOAD)]
+            self.upload(index, uploads, self.ram.weights)
 
-    def upload(self, index, slots, sources, memory=None):
+    def upload(self, index, uploads, memory=None):
         stacks = (memory or (self.staging or self.ram).weights)[index].matrices
-        for expert in np.flatnonzero(slots >= UPLOAD):
-            copies = [stack.data[sources[expert]].numpy().copy() for stack in stacks]
-            self.vram[self.pool_of[index]][slots[expert] - UPLOAD] = copies
+        for _, source, slot in uploads:
+            self.vram[self.pool_of[index]][slot] = [stack.data[source].numpy().copy() for stack in stacks]
 
     def assert_in_vram(self, index, slots):
         for expert in np.flatnonzero(slots >= 0):
@@ -113,15 +114,12 @@ class Gpu(TieredExperts):
             getattr(self.mailbox, name).numpy()[: values.size] = values.ravel()
         self.mailbox.asked[0] += 1
         self.await_flag(self.mailbox.planned)
-        return self.tables(request[1], self.mailbox.slots, self.mailbox.sources)
+        return self.mailbox.slots[: SIZES[request[1]]].numpy().copy(), listed(self.mailbox.uploads)
 
     def await_flag(self, flag):
         eventually(lambda: flag[0] == self.mailbox.asked[0] or self.mailbox.progress[0] == FAILED, pause=0)
         if self.dispatcher.error():
             raise RunnerError(self.dispatcher.error())
-
-    def tables(self, index, *tables):
-        return [table[: SIZES[index]].numpy().copy() for table in tables]
 
     def route(self, index, ids, predicted=None, purpose=PREDICTED_FOR_UPLOADS):
         x, weights = torch.randn(len(ids), WIDTH), torch.rand(ids.shape)
@@ -130,20 +128,21 @@ class Gpu(TieredExperts):
             purpose = NO_PREDICTION
         else:
             contents["predicted"] = predicted
-        slots, sources = self.ask(ROUTE, index, len(ids), purpose, **contents)
-        self.await_flag(self.mailbox.done)
+        slots, uploads = self.ask(ROUTE, index, len(ids), purpose, **contents)
+        cpu_has_routes = bool(self.mailbox.cpu_routes[0])
+        if cpu_has_routes:
+            self.await_flag(self.mailbox.done)
         while self.put_off:
             self.upload(*self.put_off.pop())
-        self.upload(index, slots, sources)
+        self.upload(index, uploads)
         if purpose == PREDICTED_FOR_UPLOADS:
-            tables = self.tables(index + 1, self.mailbox.prefetch_slots, self.mailbox.prefetch_sources)
-            self.put_off.append((index + 1, *tables))
+            self.put_off.append((index + 1, listed(self.mailbox.prefetches)))
         self.assert_in_vram(index, slots)
 
         missed = torch.from_numpy(np.where(slots[ids] == ELSEWHERE, ids, -1).astype(np.int32))
         plain = self.layers[index].weights_in([torch.from_numpy(stack) for stack in self.expected[index]])
         expected = self.cpu.experts(Activations(x), missed, weights, plain).flatten()
-        assert torch.equal(self.mailbox.out[: len(expected)], expected)
+        assert torch.equal(self.mailbox.out[: len(expected)] * cpu_has_routes, expected)
 
     def stream(self, index, routed=None):
         max_part = self.divisions[self.pool_of[index]].max_part
@@ -152,10 +151,10 @@ class Gpu(TieredExperts):
         before = None
         for part in stream_parts(SIZES[index], max_part):
             kind, flags = (STREAM, {}) if routed is None else (STREAM_ROUTED, {"ids": routed})
-            slots, sources = self.ask(kind, index, part.start, part.stop, **flags)
+            slots, uploads = self.ask(kind, index, part.start, part.stop, **flags)
             needed = [expert for expert in part if routed is None or routed[expert]]
             assert np.flatnonzero(slots >= 0).tolist() == needed
-            self.upload(index, slots, sources)
+            self.upload(index, uploads)
             self.assert_in_vram(index, slots)
             if before is not None:
                 self.assert_in_vram(index, before)

@@ -15,6 +15,13 @@ constexpr auto YIELD_AFTER = 1ms;
 int32_t read(int32_t* flag) { return std::atomic_ref(*flag).load(std::memory_order_acquire); }
 void publish(int32_t* flag, int32_t number) { std::atomic_ref(*flag).store(number, std::memory_order_release); }
 
+void add_upload(int32_t* list, int expert, int source, int32_t entry) {
+    int32_t* words = list + 1 + 3 * list[0]++;
+    words[0] = expert;
+    words[1] = source;
+    words[2] = entry - UPLOAD;
+}
+
 }  // namespace
 
 Dispatcher::Dispatcher(Engine& engine, Placement& placement, std::vector<RoutedLayer> routed_layers, Mailbox mailbox,
@@ -81,6 +88,9 @@ void Dispatcher::answer(int32_t number) {
     if (kind < ROUTE || kind > STREAM_ROUTED)
         throw std::invalid_argument("there is no request of kind " + to_string(kind));
     if (size_t(index) >= layers.size()) throw std::invalid_argument("there is no layer " + to_string(index));
+    mailbox.uploads[0] = 0;
+    mailbox.prefetches[0] = 0;
+    *mailbox.cpu_routes = 0;
     if (kind == ROUTE)
         answer_route(number, index);
     else
@@ -98,46 +108,45 @@ void Dispatcher::answer_route(int32_t number, int index) {
     std::copy_n(mailbox.ids, ids.size(), ids.begin());
     const Choices predicted = has_prediction ? Choices{mailbox.predicted, rows, layers[index + 1].top_k} : Choices{};
     const bool prefetches = has_prediction && prediction == PREDICTED_FOR_UPLOADS;
-    placement.rebalance(*mailbox.late);
+    prefetch_slots.resize(prefetches ? placement.num_experts(index + 1) : 0);
+    placement.rebalance(computed_last && *mailbox.late);
     placement.route(index, {ids.data(), rows, layer.top_k}, predicted, mailbox.slots,
-                    prefetches ? mailbox.prefetch_slots : nullptr);
+                    prefetches ? prefetch_slots.data() : nullptr);
 
     auto first_staged = [&](int layer, Staging::Use use) {
         return staging ? staging->first_slot(placement.reader()->layer(layer), number, use) : 0;
     };
-    find_sources(index, mailbox.slots, mailbox.sources, first_staged(index, Staging::NOW));
-    if (prefetches) {
-        const int first = first_staged(index + 1, Staging::NEXT_LAYER);
-        find_sources(index + 1, mailbox.prefetch_slots, mailbox.prefetch_sources, first);
-    }
+    const std::span slots(mailbox.slots, placement.num_experts(index));
+    list_uploads(index, slots, mailbox.uploads, first_staged(index, Staging::NOW));
+    if (prefetches)
+        list_uploads(index + 1, prefetch_slots, mailbox.prefetches, first_staged(index + 1, Staging::NEXT_LAYER));
     copy_staged();
+    for (int32_t& id : ids) {
+        if (id >= 0 && slots[id] != ELSEWHERE) id = -1;
+        *mailbox.cpu_routes += id >= 0;
+    }
+    computed_last = *mailbox.cpu_routes > 0;
     publish(mailbox.planned, number);
 
-    bool has_misses = false;
-    for (int32_t& id : ids) {
-        if (id >= 0 && mailbox.slots[id] != ELSEWHERE) id = -1;
-        if (id < 0) continue;
-        wait_for(index, id);
-        has_misses = true;
-    }
-    if (has_misses) {
+    if (computed_last) {
+        for (int32_t id : ids)
+            if (id >= 0) wait_for(index, id);
         const auto start = Clock::now();
         std::lock_guard lock(engine.busy);
         engine.experts(mailbox.x, rows, ids.data(), mailbox.weights, layer.top_k, layer.experts, mailbox.out);
         computing += std::chrono::duration<double>(Clock::now() - start).count();
-    } else {
-        std::fill_n(mailbox.out, size_t(rows) * layer.experts.down.out_features, 0.f);
     }
     publish(mailbox.done, number);
     placement.exchange_fixed(index);
 }
 
-void Dispatcher::find_sources(int index, const int32_t* slots, int32_t* sources, int first_staged) {
+void Dispatcher::list_uploads(int index, std::span<const int32_t> slots, int32_t* list, int first_staged) {
     const int32_t* ram_slots = placement.ram_slots(index);
-    for (int id = 0; id < placement.num_experts(index); id++) {
+    for (int id = 0; id < int(slots.size()); id++) {
         if (slots[id] < UPLOAD) continue;
-        sources[id] = staging ? first_staged++ : ram_slots[id];
-        if (staging) staging->add(placement.reader()->layer(index), ram_slots[id], sources[id]);
+        const int source = staging ? first_staged++ : ram_slots[id];
+        add_upload(list, id, source, slots[id]);
+        if (staging) staging->add(placement.reader()->layer(index), ram_slots[id], source);
     }
 }
 
@@ -154,12 +163,14 @@ void Dispatcher::answer_stream(int32_t number, ExpertRange range, bool is_routed
     for (int id = range.first; id < range.last; id++) {
         if (mailbox.slots[id] < UPLOAD) continue;
         wait_for(range.layer, id);
-        mailbox.sources[id] = ram_slots[id];
-        if (!staging) continue;
-        const StoredLayer& layer = placement.reader()->layer(range.layer);
-        mailbox.sources[id] = staging->first_slot(layer, number, Staging::NOW) + id - range.first;
-        const bool is_staged = was_foreseen && std::ranges::binary_search(staged_ahead.experts, id);
-        if (!is_staged) staging->add(layer, ram_slots[id], mailbox.sources[id]);
+        int source = ram_slots[id];
+        if (staging) {
+            const StoredLayer& layer = placement.reader()->layer(range.layer);
+            source = staging->first_slot(layer, number, Staging::NOW) + id - range.first;
+            const bool is_staged = was_foreseen && std::ranges::binary_search(staged_ahead.experts, id);
+            if (!is_staged) staging->add(layer, ram_slots[id], source);
+        }
+        add_upload(mailbox.uploads, id, source, mailbox.slots[id]);
     }
     copy_staged();
     publish(mailbox.planned, number);

@@ -26,9 +26,9 @@ struct Mailbox {
     float* x;
     int32_t* planned;
     int32_t* slots;
-    int32_t* sources;
-    int32_t* prefetch_slots;
-    int32_t* prefetch_sources;
+    int32_t* uploads;
+    int32_t* prefetches;
+    int32_t* cpu_routes;
     int32_t* done;
     int32_t* late;
     float* out;
@@ -60,8 +60,8 @@ private:
     void answer_route(int32_t number, int layer);
     void answer_stream(int32_t number, ExpertRange, bool is_routed);
     void prepare_next_part(int32_t number, ExpertRange, const int32_t* routed);
-    // Writes the source of each upload in `slots`. Where staging is used, they take its slots from `first_staged` on.
-    void find_sources(int layer, const int32_t* slots, int32_t* sources, int first_staged);
+    // Lists the uploads in `slots`. Where staging is used, they take its slots from `first_staged` on.
+    void list_uploads(int layer, std::span<const int32_t> slots, int32_t* list, int first_staged);
     void copy_staged();
     void wait_for(int layer, int expert);
 
@@ -72,6 +72,8 @@ private:
     std::optional<Staging> staging;
     std::vector<int32_t> missed;  // The request's ids, with -1 for those that the GPU computes.
     std::vector<int32_t> routed;  // A copy of the flags of a STREAM_ROUTED request.
+    std::vector<int32_t> prefetch_slots;
+    bool computed_last = false;  // The last ROUTE left routes to the CPU, so `late` in the mailbox tells of that one.
 
     // The experts that were staged ahead for a request, if it turns out to stream a part that starts like `range`.
     struct {

@@ -1,7 +1,5 @@
 """Launches the kernels of the hand-off to the CPU. Each call only queues GPU work, so a CUDA graph can hold it."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ from strata.kernels.gpu.backend import GpuKernels
 from strata.kernels.gpu.offload import handoff
 from strata.kernels.gpu.quant.formats import copy_layout
 from strata.kernels.gpu.runtime.quick import next_power_of_2
-from strata.kernels.mailbox import ROUTE, STREAM, STREAM_ROUTED, UPLOAD, Mailbox
+from strata.kernels.mailbox import ROUTE, STREAM, STREAM_ROUTED, Mailbox, Upload, list_words
 from strata.kernels.types import ExpertWeights
 
 MAX_POLLS = 30_000_000  # The GPU gives up after so many polls, of about a microsecond each, without any progress.
@@ -26,21 +24,14 @@ def copy_programs(card: Card, background: bool) -> int:
     return min(COPY_PROGRAMS, card.multiprocessors)
 
 
-class Upload(NamedTuple):
-    expert: int
-    source: int  # Its slot in pinned memory.
-    slot: int  # Its expert slot.
-
-
 class Answer:
-    """The dispatcher's plan, on the device. A list of uploads is their count, then the words of each Upload."""
+    """The dispatcher's plan, on the device."""
 
     def __init__(self, num_experts: int, device: torch.device) -> None:
         size = next_power_of_2(num_experts)
         self.slots = torch.zeros(size, dtype=torch.int32, device=device)
-        list_size = 1 + len(Upload._fields) * size
-        self.uploads = self.slots.new_zeros(list_size)
-        self.prefetches = self.slots.new_zeros(list_size)  # These are the next layer's.
+        self.uploads = self.slots.new_zeros(list_words(size))
+        self.prefetches = self.slots.new_zeros(list_words(size))  # These are the next layer's.
 
 
 class Doorbell:
@@ -52,6 +43,7 @@ class Doorbell:
         self.max_polls = MAX_POLLS
         self.link = handoff.Link(
             number=torch.zeros(1, dtype=torch.int32, device=self.device),
+            cpu_routes=torch.zeros(1, dtype=torch.int32, device=self.device),
             broken=torch.zeros(1, dtype=torch.int32, device=self.device),
             alarm=torch.zeros(1, dtype=torch.int32, pin_memory=self.device.type == "cuda"),
             progress=mailbox.progress,
@@ -69,22 +61,20 @@ class Doorbell:
         columns = tuple(source.shape[1] for source in sources)
         self.launch(handoff.send, (len(x),), targets, sources, columns)
 
-    def ask_for_route(
-        self, answer: Answer, layer: int, rows: int, prediction: int, num_experts: int, next_experts: int
-    ) -> None:
-        """Ask who computes the routes that were sent. `next_experts` is 0 unless the next layer's are prefetched."""
-        self._ask(answer, (ROUTE, layer, rows, prediction), num_experts, next_experts)
+    def ask_for_route(self, answer: Answer, layer: int, rows: int, prediction: int) -> None:
+        """Ask who computes the routes that were sent."""
+        self._ask(answer, (ROUTE, layer, rows, prediction))
 
     def mark_routed(self, ids: Tensor, num_experts: int) -> None:
         """Tell the dispatcher which of a layer's experts any row chose."""
         self.launch(handoff.mark_routed, (num_experts,), self.mailbox.ids, ids, ids.numel(), BLOCK=2048, num_warps=8)
 
-    def ask_for_part(self, answer: Answer, layer: int, part: range, num_experts: int, marked: bool) -> None:
+    def ask_for_part(self, answer: Answer, layer: int, part: range, marked: bool) -> None:
         """Ask for slots for a run of a layer's experts, or if `marked`, for those that `mark_routed` has named."""
         kind = STREAM_ROUTED if marked else STREAM
-        self._ask(answer, (kind, layer, part.start, part.stop), num_experts, 0)
+        self._ask(answer, (kind, layer, part.start, part.stop))
 
-    def _ask(self, answer: Answer, request: tuple[int, int, int, int], num_experts: int, next_experts: int) -> None:
+    def _ask(self, answer: Answer, request: tuple[int, int, int, int]) -> None:
         self.launch(
             handoff.ask,
             (1,),
@@ -94,10 +84,7 @@ class Doorbell:
             self.tables,
             self.link,
             *request,
-            num_experts,
-            next_experts,
             self.max_polls,
-            UPLOAD=UPLOAD,
             BLOCK=len(answer.slots),
             num_warps=1,
         )

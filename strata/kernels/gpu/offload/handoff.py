@@ -10,6 +10,8 @@ from strata.kernels import mailbox
 from strata.kernels.gpu.runtime.intrinsics import opaque, system_fence, wait_for_previous_kernel
 
 ELSEWHERE = tl.constexpr(mailbox.ELSEWHERE)
+UPLOAD = tl.constexpr(mailbox.UPLOAD)
+FIRST_WORDS = tl.constexpr(mailbox.MIN_WORDS)  # So much of a list of uploads is read before its count is known.
 
 
 class PlanTables(NamedTuple):
@@ -19,15 +21,16 @@ class PlanTables(NamedTuple):
     request: Tensor
     planned: Tensor
     slots: Tensor
-    sources: Tensor
-    prefetch_slots: Tensor
-    prefetch_sources: Tensor
+    uploads: Tensor
+    prefetches: Tensor
+    cpu_routes: Tensor
 
 
 class Link(NamedTuple):
     """The GPU's own state in the exchange. Each tensor has one element."""
 
     number: Tensor  # Of the latest request.
+    cpu_routes: Tensor  # That request left so many to the CPU.
     broken: Tensor  # It is set for good once a wait has failed, so that nothing waits again.
     alarm: Tensor  # The same, in host memory.
     progress: Tensor  # The mailbox's.
@@ -81,17 +84,17 @@ def wait(flag: tl.tensor, number: tl.tensor, link: tl.tuple, max_polls: tl.tenso
 
 
 @triton.jit
-def list_uploads(uploads: tl.tensor, entries: tl.tensor, sources: tl.tensor, UPLOAD: tl.constexpr) -> None:
-    """Write the number of entries that have the bit UPLOAD, and then the expert, the source and the slot of each."""
-    wanted = entries >= UPLOAD
-    last_word = uploads + 3 * tl.cumsum(wanted.to(tl.int32), 0)
-    tl.store(uploads, tl.sum(wanted.to(tl.int32)))
-    tl.store(last_word - 2, tl.arange(0, entries.shape[0]), wanted)
-    tl.store(last_word - 1, sources, wanted)
-    tl.store(last_word, entries - UPLOAD, wanted)
+def take_list(target: tl.tensor, source: tl.tensor, first_words: tl.tensor, MAX_UPLOADS: tl.constexpr) -> None:
+    """Copy a list of uploads whose first words have been read. Only a long one takes another trip across PCIe."""
+    first = tl.arange(0, FIRST_WORDS)
+    tl.store(target + first, first_words)
+    length = 1 + 3 * tl.sum(tl.where(first == 0, first_words, 0))
+    if length > FIRST_WORDS:
+        rest = FIRST_WORDS + tl.arange(0, 4 * MAX_UPLOADS)
+        tl.store(target + rest, tl.load(source + rest, rest < length, volatile=True), rest < length)
 
 
-@triton.jit(do_not_specialize=["kind", "layer", "first", "second", "num_experts", "next_experts", "max_polls"])
+@triton.jit(do_not_specialize=["kind", "layer", "first", "second", "max_polls"])
 def ask(
     slots: tl.tensor,
     uploads: tl.tensor,
@@ -102,15 +105,13 @@ def ask(
     layer: int,
     first: int,
     second: int,
-    num_experts: int,
-    next_experts: int,
     max_polls: int,
-    UPLOAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Post a request, wait for the plan and take it in. It is one warp, so that one fence orders all that it wrote."""
     request = tables.request
     expert = tl.arange(0, BLOCK)
+    word = tl.arange(0, FIRST_WORDS)
     wait_for_previous_kernel()
     number = tl.load(link.number) + 1
     tl.store(link.number, number)
@@ -121,14 +122,15 @@ def ask(
     system_fence()
     tl.store(tables.asked, number, cache_modifier=".wt")
     answered = wait(tables.planned, number, link, max_polls) < max_polls
-    has_prefetches = answered & (next_experts > 0)
+    # All reads come before any use, so that they cross PCIe together.
     entries = tl.load(tables.slots + expert, answered, ELSEWHERE, volatile=True)
-    sources = tl.load(tables.sources + expert, answered, 0, volatile=True)
-    next_entries = tl.load(tables.prefetch_slots + expert, has_prefetches, ELSEWHERE, volatile=True)
-    next_sources = tl.load(tables.prefetch_sources + expert, has_prefetches, 0, volatile=True)
+    first_uploads = tl.load(tables.uploads + word, answered, 0, volatile=True)
+    first_prefetches = tl.load(tables.prefetches + word, answered, 0, volatile=True)
+    cpu_routes = tl.load(tables.cpu_routes, answered, 0, volatile=True)
     tl.store(slots + expert, tl.where(entries >= UPLOAD, entries - UPLOAD, entries))
-    list_uploads(uploads, tl.where(expert < num_experts, entries, ELSEWHERE), sources, UPLOAD)
-    list_uploads(prefetches, tl.where(expert < next_experts, next_entries, ELSEWHERE), next_sources, UPLOAD)
+    tl.store(link.cpu_routes, cpu_routes)
+    take_list(uploads, tables.uploads, first_uploads, BLOCK)
+    take_list(prefetches, tables.prefetches, first_prefetches, BLOCK)
 
 
 @triton.jit(do_not_specialize=["rows", "max_polls"])
@@ -143,17 +145,22 @@ def collect(
     PARTS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
 ) -> None:
-    """Wait for the CPU's sum, and add it to each row's first part."""
+    """Wait for the CPU's sum, if it has any routes, and add it to each row's first part.
+
+    A read across PCIe takes microseconds, and ten times that beside an upload. So it need not wait for the parts.
+    """
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN_SIZE))
+    inside = columns < HIDDEN_SIZE
+    if tl.load(link.cpu_routes) > 0:
+        polls = wait(done, tl.load(link.number), link, max_polls)
+        tl.store(late, (polls > 0).to(tl.int32), tl.program_id(0) == 0)
+        if polls < max_polls:
+            for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+                cpu_sum = tl.load(cpu_sums + row * HIDDEN_SIZE + columns, inside, 0.0, volatile=True)
+                wait_for_previous_kernel()
+                first_part = parts + row * PARTS * HIDDEN_SIZE + columns
+                tl.store(first_part, tl.load(first_part, inside, 0.0) + cpu_sum, inside)
     wait_for_previous_kernel()
-    polls = wait(done, tl.load(link.number), link, max_polls)
-    if polls < max_polls:
-        for row in range(tl.program_id(0), rows, tl.num_programs(0)):
-            first_part = parts + row * PARTS * HIDDEN_SIZE + columns
-            inside = columns < HIDDEN_SIZE
-            cpu_sum = tl.load(cpu_sums + row * HIDDEN_SIZE + columns, inside, 0.0, volatile=True)
-            tl.store(first_part, tl.load(first_part, inside, 0.0) + cpu_sum, inside)
-    tl.store(late, (polls > 0).to(tl.int32), tl.program_id(0) == 0)
 
 
 @triton.jit

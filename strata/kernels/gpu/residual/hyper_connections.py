@@ -30,47 +30,51 @@ def hc_merge(
     STORED_STREAMS: tl.constexpr,
     SHARES_STRIDE: tl.constexpr,
     MIXES: tl.constexpr,
+    STREAMS: tl.constexpr,
     HC_MULT: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program adds the updates to all streams of one row. It writes them to `merged`, and their norm to `out`.
+    """One program adds the updates to STREAMS streams of one row. It writes them to `merged`, and their norm to `out`.
 
     STORED_STREAMS is 1 while all streams are the same, and otherwise HC_MULT. With MIXES, a row of `shares` goes on
-    with a matrix that mixes the streams first. PARTS has the number of parts of each update.
+    with a matrix that mixes the streams first. PARTS has the number of parts of each update. JOINT_NORM and MIXES need
+    all streams in one program.
     """
     out_row = tl.program_id(0).to(tl.int64)
+    first = 0 if STREAMS == HC_MULT else tl.program_id(1) * STREAMS
     columns = tl.arange(0, BLOCK)
     inside = columns < HIDDEN_SIZE
     norm_weights: tl.tuple = ()
-    for i in tl.static_range(HC_MULT):
-        norm_weights += (tl.load(weight + i * HIDDEN_SIZE + columns, inside, 0.0),)
+    for i in tl.static_range(STREAMS):
+        norm_weights += (tl.load(weight + (first + i) * HIDDEN_SIZE + columns, inside, 0.0),)
     wait_for_previous_kernel()
     row = out_row if pick is None else tl.maximum(tl.load(pick + out_row), 0).to(tl.int64)
     old: tl.tuple = ()
-    for i in tl.static_range(HC_MULT):
-        old += (tl.load(streams + (row * STORED_STREAMS + i % STORED_STREAMS) * HIDDEN_SIZE + columns, inside, 0.0),)
+    for i in tl.static_range(STREAMS):
+        stored = row * STORED_STREAMS + (first + i) % STORED_STREAMS
+        old += (tl.load(streams + stored * HIDDEN_SIZE + columns, inside, 0.0),)
     update = tl.zeros((BLOCK,), tl.float32)
     squares = tl.zeros((BLOCK,), tl.float32)
     for i in tl.static_range(len(updates)):
         update += sum_parts(updates[i], row, columns, inside, PARTS[i], HIDDEN_SIZE)
     new: tl.tuple = ()
-    for i in tl.static_range(HC_MULT):
+    for i in tl.static_range(STREAMS):
         x = tl.zeros((BLOCK,), tl.float32) if MIXES else old[i]
         for source in tl.static_range(HC_MULT if MIXES else 0):
             x += tl.load(shares + row * SHARES_STRIDE + (1 + source) * HC_MULT + i) * old[source]
         if len(updates) > 0:
-            x += 2 * tl.sigmoid(tl.load(shares + row * SHARES_STRIDE + i)) * update
+            x += 2 * tl.sigmoid(tl.load(shares + row * SHARES_STRIDE + first + i)) * update
         new += (x,)
         squares += x * x
     joint_mean = tl.sum(squares) / (HC_MULT * HIDDEN_SIZE)
-    for i in tl.static_range(HC_MULT):
+    for i in tl.static_range(STREAMS):
         mean_square = joint_mean if JOINT_NORM else tl.sum(new[i] * new[i]) / HIDDEN_SIZE
         inverse_rms = tl.rsqrt(mean_square + eps)
-        tl.store(merged + (out_row * HC_MULT + i) * HIDDEN_SIZE + columns, new[i], inside)
-        store_activations(
-            out, out_row, i * HIDDEN_SIZE, new[i] * inverse_rms * norm_weights[i], HC_MULT * HIDDEN_SIZE, HIDDEN_SIZE
-        )
+        start = (first + i) * HIDDEN_SIZE
+        tl.store(merged + out_row * HC_MULT * HIDDEN_SIZE + start + columns, new[i], inside)
+        normed = new[i] * inverse_rms * norm_weights[i]
+        store_activations(out, out_row, start, normed, HC_MULT * HIDDEN_SIZE, HIDDEN_SIZE)
 
 
 @triton.jit
@@ -171,9 +175,12 @@ class HyperConnectionKernels(GpuBase, ABC):
         hc_mult, hidden_size = weight.shape
         merged = self.empty(rows, hc_mult, hidden_size)
         out = self.activations(rows, hc_mult * hidden_size, hidden_size)
+        mixes = shares is not None and shares.shape[1] > hc_mult
+        # Few rows leave the GPU idle, so each stream gets a program. With many, those would read the updates too often.
+        program_streams = hc_mult if together or mixes or rows > self.matvec_rows else 1
         self.launch(
             hc_merge,
-            (rows,),
+            (rows, hc_mult // program_streams),
             out=pointers(out),
             merged=merged,
             streams=streams,
@@ -186,7 +193,8 @@ class HyperConnectionKernels(GpuBase, ABC):
             PARTS=tuple(update.shape[1:-1].numel() for update in updates),
             STORED_STREAMS=streams.shape[1:-1].numel(),
             SHARES_STRIDE=0 if shares is None else shares.stride(0),
-            MIXES=shares is not None and shares.shape[1] > hc_mult,
+            MIXES=mixes,
+            STREAMS=program_streams,
             HC_MULT=hc_mult,
             HIDDEN_SIZE=hidden_size,
             **whole_row(hidden_size),
