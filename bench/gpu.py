@@ -9,6 +9,7 @@ import random
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -141,6 +142,14 @@ def measure(program: Sequence[str], flags: list[str], args: argparse.Namespace) 
     return medians
 
 
+def restart(program: Sequence[str], flags: list[str], model: Path) -> None:
+    before = compiled_kernels()
+    phases: Counter[str] = Counter()
+    with serve(model, *flags, program=program, phases=phases) as (_, _, seconds):
+        print(f"second start: ready in {seconds:.1f} s, having compiled {compiled_kernels() - before} kernels")
+    print(", ".join(f"{name} {spent:.1f} s" for name, spent in phases.items()), flush=True)
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     add = parser.add_argument
@@ -160,12 +169,12 @@ def main() -> None:
 
     present = measure(PRESENT, flags, args)
     if args.restart:
-        before = compiled_kernels()
-        with serve(args.model, *flags) as (_, _, seconds):
-            print(f"second start: ready in {seconds:.1f} s, having compiled {compiled_kernels() - before} kernels")
+        restart(PRESENT, flags, args.model)
     if args.baseline:
         print("\nThe baseline", flush=True)
         baseline = measure(args.baseline, flags, args)
+        if args.restart:
+            restart(args.baseline, flags, args.model)
         print(f"\n{'':30} {'baseline':>9} {'present':>9} {'ratio':>6}")
         for name, value in present.items():
             if baseline.get(name):

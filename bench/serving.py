@@ -9,10 +9,11 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import psutil
 import uvloop
@@ -48,8 +49,9 @@ def serve(
     log: IO | int | None = subprocess.DEVNULL,
     program: Sequence[str] = PRESENT,
     sampling: Sequence[object] = VARIED,
+    phases: Counter[str] | None = None,
 ) -> Iterator[tuple[str, int, float]]:
-    """Yield the server's URL, its process id and the seconds until it was ready."""
+    """Yield the server's URL, its process id and the seconds until it was ready. `phases` gets those of each phase."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -62,6 +64,8 @@ def serve(
                 if process.poll() is not None:
                     raise SystemExit("strata-server did not start")
                 time.sleep(0.05)
+                if phases is not None:
+                    phases[load_phase(url)] += time.perf_counter() - began - phases.total()
             yield url, process.pid, time.perf_counter() - began
         finally:
             process.terminate()
@@ -73,7 +77,13 @@ def is_ready(url: str) -> bool:
     return False
 
 
-def call(url: str, **body: object) -> dict:
+def load_phase(url: str) -> str:
+    with suppress(OSError):
+        return call(f"{url}/slots")[0].get("state", "loading")
+    return "opening the port"
+
+
+def call(url: str, **body: object) -> Any:
     """Send a POST, or without a body a GET, and return the answer."""
     request = urllib.request.Request(
         url, json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}

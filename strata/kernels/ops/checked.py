@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -105,7 +105,10 @@ class ArgumentChecks:
 
     def require(self, condition: bool, name: str, problem: str) -> None:
         if not condition:
-            raise PreconditionError(f"{self.operation}: {name} {problem}")
+            self.refuse(name, problem)
+
+    def refuse(self, name: str, problem: str) -> NoReturn:
+        raise PreconditionError(f"{self.operation}: {name} {problem}")
 
     def tensor(
         self,
@@ -116,25 +119,27 @@ class ArgumentChecks:
         layout: Layout = Layout.CONTIGUOUS,
         may_be_on_host: bool = False,
     ) -> None:
-        """Check one tensor, unless it is None."""
+        """Check one tensor, unless it is None. A start checks 100,000, so only a fault gets its message formatted."""
         if tensor is None:
             return
-        self.require(tensor.dtype == dtype, name, f"is {tensor.dtype}, but should be {dtype}")
+        if tensor.dtype != dtype:
+            self.refuse(name, f"is {tensor.dtype}, but should be {dtype}")
 
         device = self.kernels.device
-        on_device = tensor.device.type == device.type and (device.index is None or tensor.device == device)
-        reachable = on_device or (may_be_on_host and tensor.is_cpu)
-        self.require(reachable, name, f"is on {tensor.device}, but should be on {device}")
+        on_device = tensor.device == device or (device.index is None and tensor.device.type == device.type)
+        if not on_device and not (may_be_on_host and tensor.is_cpu):
+            self.refuse(name, f"is on {tensor.device}, but should be on {device}")
 
         fits = tensor.ndim == len(shape)
         fits = fits and all(wanted in (ANY, size) for wanted, size in zip(shape, tensor.shape, strict=True))
-        wanted_shape = str(shape).replace("None", "any")
-        self.require(fits, name, f"has the shape {tuple(tensor.shape)}, but should have {wanted_shape}")
+        if not fits:
+            wanted_shape = str(shape).replace("None", "any")
+            self.refuse(name, f"has the shape {tuple(tensor.shape)}, but should have {wanted_shape}")
 
-        if layout is Layout.CONTIGUOUS:
-            self.require(tensor.is_contiguous(), name, f"has the strides {tensor.stride()}, but should be contiguous")
-        elif layout is Layout.STRIDED and tensor.numel() and tensor.shape[-1] > 1:
-            self.require(tensor.stride(-1) == 1, name, f"has the strides {tensor.stride()}, but the last should be 1")
+        if layout is Layout.CONTIGUOUS and not tensor.is_contiguous():
+            self.refuse(name, f"has the strides {tensor.stride()}, but should be contiguous")
+        if layout is Layout.STRIDED and tensor.numel() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+            self.refuse(name, f"has the strides {tensor.stride()}, but the last should be 1")
 
     def ints(self, name: str, tensor: Tensor | None, shape: Shape) -> None:
         self.tensor(name, tensor, shape, torch.int32)
