@@ -35,6 +35,7 @@ PROMPT = 8
 LONG_PROMPT = 4096
 SETTLING_STEPS = 60
 TIMED_STEPS = 120
+PROFILED_STEPS = 8
 
 
 def prefill(runner: Runner, streams: int, tokens: int, drafts: int) -> None:
@@ -51,38 +52,47 @@ def prefill(runner: Runner, streams: int, tokens: int, drafts: int) -> None:
 
 
 def decode(runner: Runner, streams: int, drafts: int) -> tuple[float, Step]:
-    """Return the median seconds of a step, with two in flight as in the server, and that step."""
+    """Return the median seconds of a step, and that step."""
     prefill(runner, streams, PROMPT, drafts)
     step = Step([], [], [Span(slot, 0, 1 + drafts, [], True, [], drafts, drafts) for slot in range(streams)])
+    ends = run_steps(runner, step, SETTLING_STEPS + TIMED_STEPS)
+    return statistics.median(end - start for start, end in pairwise(ends[SETTLING_STEPS:])), step
+
+
+def run_steps(runner: Runner, step: Step, count: int) -> list[float]:
+    """Run so many steps and one more, with two in flight as in the server. Return when each but the last ended."""
     ends = []
     earlier = runner.launch(step)
-    for _ in range(SETTLING_STEPS + TIMED_STEPS):
+    for _ in range(count):
         later = runner.launch(step)
         earlier.outcomes()
         ends.append(time.perf_counter())
         earlier = later
     earlier.outcomes()
-    return statistics.median(end - start for start, end in pairwise(ends[SETTLING_STEPS:])), step
+    return ends
 
 
-def break_down(run: Callable[[], object]) -> None:
-    """Print the time of each kernel that `run` launches. Those after the sampler are listed apart."""
+def break_down(run: Callable[[], object], steps: int = 1) -> None:
+    """Print each kernel's mean time in the last `steps` that `run` launches. Those after the sampler come apart."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         run()
     kernels = [each for each in trace.events() if each.device_type.name == "CUDA"]
     kernels.sort(key=lambda each: each.time_range.end)
-    kernels = kernels[[each.name for each in kernels].index("feed_tokens") :]
+    step_starts = [index for index, each in enumerate(kernels) if each.name == "feed_tokens"]
+    kernels = kernels[step_starts[-steps] :]
     times = defaultdict(list)
     reached = kernels[0].time_range.start
     part = ""
     for before, kernel in zip(kernels[:1] + kernels, kernels, strict=False):
+        if kernel.name == "feed_tokens":
+            part = ""
         name = f"{kernel.name} after {before.name}" if kernel.name in ("matvec", "gemm") else kernel.name
         times[(part + name)[:44]].append(kernel.time_range.end - reached)
         reached = kernel.time_range.end
         if kernel.name == "accept_tokens":
             part = "then "
     for name, each in sorted(times.items(), key=lambda item: -sum(item[1])):
-        print(f"  {name:44} {len(each):4} x {sum(each) / len(each):7.1f} = {sum(each):7.0f} µs")
+        print(f"  {name:44} {len(each) / steps:4.0f} x {statistics.mean(each):7.1f} = {sum(each) / steps:7.0f} µs")
 
 
 def weight_bytes_per_token(runner: Runner, path: Path) -> int:
@@ -99,7 +109,7 @@ def report(runner: Runner, streams: int, drafts: int, name: str, plain: float | 
     seconds, step = decode(runner, streams, drafts)
     print(f"{streams} streams, {name:12} {1000 * seconds:7.3f} ms, {seconds / (plain or seconds):5.3f} plain steps")
     if detailed:
-        break_down(lambda: runner.launch(step).outcomes())
+        break_down(partial(run_steps, runner, step, PROFILED_STEPS), PROFILED_STEPS)
     return seconds
 
 

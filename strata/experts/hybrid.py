@@ -54,7 +54,6 @@ class HybridExecutor:
         # There are two, since one is read while the next is written.
         self.answers = [Answer(max(layer.num_experts for layer in self.layers), gpu.device) for _ in range(2)]
         self.cuda = torch.get_device_module(gpu.device)
-        self.plan_stream = self.cuda.Stream(priority=-1)  # A split step waits here for its plan and its uploads.
         self.copy_stream = self.cuda.Stream(priority=-1)
         self.copy_stream_busy = False
 
@@ -72,26 +71,24 @@ class HybridExecutor:
         return self._start_split(index, rows)
 
     def _start_split(self, index: int, rows: RoutedRows) -> Finish:
-        """The plan and its uploads come on a stream of their own, so that a shared expert runs meanwhile."""
         answer = self.answers[index % 2]
         prediction = self._prediction(index, len(rows.ids))
         predicted = None
         if prediction != NO_PREDICTION:
             predicted = self.layers[index + 1].predict(rows.router_input, rows.batch)
         self.doorbell.send_routes(rows.x.values, rows.ids, rows.weights, predicted)
-        with self._fork(self.plan_stream):
-            self.doorbell.ask_for_route(answer, index, len(rows.ids), prediction)
-            self._join_copy_stream()
-            if not self.placement.frozen:
-                self.doorbell.copy_in(self.slots[index], self.sources[index], answer.uploads)
-            if prediction == PREDICTED_FOR_UPLOADS:
-                with self._on_copy_stream():
-                    self._upload_in_background(index + 1, answer.prefetches)
+        self.doorbell.ask_for_route(answer, index, len(rows.ids), prediction)
+        self._join_copy_stream()
+        if not self.placement.frozen:
+            self.doorbell.copy_in(self.slots[index], self.sources[index], answer.uploads)
+        if prediction == PREDICTED_FOR_UPLOADS:
+            with self._on_copy_stream():
+                self._upload_in_background(index + 1, answer.prefetches)
         return partial(self._finish_split, index, rows, answer)
 
     def _finish_split(self, index: int, rows: RoutedRows, answer: Answer) -> Tensor:
+        """The GPU's share follows any shared expert, so that the CPU's sum can cross PCIe during its last kernel."""
         num_experts = self.layers[index].num_experts
-        self._join(self.plan_stream)
         parts = self.gpu.experts(rows.x, rows.ids, rows.weights, self.slots[index], [answer.slots], num_experts)
         return self.doorbell.collect(parts)
 
@@ -157,20 +154,14 @@ class HybridExecutor:
         self.doorbell.copy_in(self.slots[index], self.sources[index], uploads, background=True)
 
     def _on_copy_stream(self) -> AbstractContextManager:
+        """What is queued inside follows all that is queued so far, and runs beside what comes next."""
+        self.copy_stream.wait_stream(self.cuda.current_stream())
         self.copy_stream_busy = True
-        return self._fork(self.copy_stream)
+        self.gpu.launch.after_join = True
+        return self.cuda.stream(self.copy_stream)
 
     def _join_copy_stream(self) -> None:
         if self.copy_stream_busy:
-            self._join(self.copy_stream)
+            self.cuda.current_stream().wait_stream(self.copy_stream)
             self.copy_stream_busy = False
-
-    def _fork(self, stream: torch.cuda.Stream) -> AbstractContextManager:
-        """What is queued inside follows all that is queued so far, and runs beside what comes next."""
-        stream.wait_stream(self.cuda.current_stream())
-        self.gpu.launch.after_join = True
-        return self.cuda.stream(stream)
-
-    def _join(self, stream: torch.cuda.Stream) -> None:
-        self.cuda.current_stream().wait_stream(stream)
-        self.gpu.launch.after_join = True
+            self.gpu.launch.after_join = True
