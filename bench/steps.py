@@ -78,15 +78,18 @@ def break_down(run: Callable[[], object], steps: int = 1) -> None:
         run()
     kernels = [each for each in trace.events() if each.device_type.name == "CUDA"]
     kernels.sort(key=lambda each: each.time_range.end)
-    step_starts = [index for index, each in enumerate(kernels) if each.name == "feed_tokens"]
-    kernels = kernels[step_starts[-steps] :]
+    names = [each.name for each in kernels]
+    # The drafter feeds tokens too, so a step starts at the last feed before its sampler.
+    landmarks = [index for index, name in enumerate(names) if name in ("feed_tokens", "accept_tokens")]
+    step_starts = [index for index, after in pairwise(landmarks) if names[after] == "accept_tokens"]
+    first = step_starts[-steps]
     times = defaultdict(list)
-    reached = kernels[0].time_range.start
+    reached = kernels[first].time_range.start
     part = ""
-    for before, kernel in zip(kernels[:1] + kernels, kernels, strict=False):
-        if kernel.name == "feed_tokens":
+    for index, kernel in enumerate(kernels[first:], first):
+        if index in step_starts:
             part = ""
-        name = f"{kernel.name} after {before.name}" if kernel.name in ("matvec", "gemm") else kernel.name
+        name = f"{kernel.name} after {names[index - 1]}" if kernel.name in ("matvec", "gemm") else kernel.name
         times[(part + name)[:44]].append(kernel.time_range.end - reached)
         reached = kernel.time_range.end
         if kernel.name == "accept_tokens":
