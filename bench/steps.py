@@ -10,6 +10,7 @@ import os
 import random
 import statistics
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -35,6 +36,7 @@ PROMPT = 8
 LONG_PROMPT = 4096
 SETTLING_STEPS = 60
 TIMED_STEPS = 120
+TIMED_PROMPTS = 5
 PROFILED_STEPS = 8
 
 
@@ -116,12 +118,21 @@ def report(runner: Runner, streams: int, drafts: int, name: str, plain: float | 
     return seconds
 
 
+def report_prompt(runner: Runner, tokens: int, detailed: bool) -> None:
+    read_prompt = partial(prefill, runner, 1, tokens, 0)
+    seconds = statistics.median(timeit.repeat(read_prompt, number=1, repeat=TIMED_PROMPTS))
+    print(f"a prompt of {tokens} tokens: {1000 * seconds:.1f} ms")
+    if detailed:
+        break_down(read_prompt)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--drafts", type=int, nargs="*", default=[0, 1, 3, 7])
     parser.add_argument("--kernels", action="store_true", help="break down plain steps, those of 3 drafts and prefill")
+    parser.add_argument("--prompt", type=int, metavar="N", help=f"time a step of N prompt tokens, up to {LONG_PROMPT}")
     parser.add_argument("--device", default="cuda", help="with cpu, --kernels cannot be used")
     parser.add_argument("--vram", type=float)
     parser.add_argument("-t", "--threads", type=int)
@@ -152,9 +163,8 @@ def main() -> None:
         for drafts in args.drafts:
             if runner.forward.mtp and streams * (1 + drafts) <= runner.ready.max_decode_rows:
                 report(runner, streams, drafts, f"{drafts} drafts", plain, args.kernels and drafts == 3)
-    if args.kernels:
-        print(f"a prompt of {LONG_PROMPT} tokens")
-        break_down(partial(prefill, runner, 1, LONG_PROMPT, 0))
+    if args.kernels or args.prompt:
+        report_prompt(runner, args.prompt or LONG_PROMPT, args.kernels)
     runner.experts.save(closing=True)
 
 
