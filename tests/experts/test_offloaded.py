@@ -170,8 +170,9 @@ def test_a_plan_reaches_the_device_whole(num_uploads, num_prefetches):
     assert listed(answer.prefetches.cpu()) == listed(mailbox.prefetches)
 
 
-@pytest.mark.parametrize(("cpu_routes", "done", "added"), [(0, 0, 0), (2, 1, 7)])
-def test_the_gpu_waits_for_the_cpu_only_if_that_has_routes(cpu_routes, done, added):
+@pytest.mark.parametrize(("cpu_routes", "done", "added", "late"), [(0, 0, 0, False), (2, 1, 7, False), (2, 0, 0, True)])
+def test_the_gpu_waits_for_the_cpu_only_if_that_has_routes(cpu_routes, done, added, late):
+    """A sum that is late here never comes, so the GPU gives up on it."""
     gpu, mailbox = backend("gpu"), Mailbox.allocate(2, 1, 32, 8, pinned=HAS_GPU)
     doorbell = Doorbell(gpu, mailbox)
     doorbell.max_polls = 200
@@ -179,7 +180,8 @@ def test_the_gpu_waits_for_the_cpu_only_if_that_has_routes(cpu_routes, done, add
     mailbox.out.fill_(7)
     doorbell.ask_for_route(Answer(8, gpu.device), 0, 2, NO_PREDICTION)
     sums = doorbell.collect(torch.ones(2, 3, 32, device=gpu.device)).sum(1)
-    assert (sums == 3 + added).all() and not doorbell.gave_up()
+    assert (sums == 3 + added).all()
+    assert mailbox.late[0] == late and doorbell.gave_up() == late
 
 
 @pytest.mark.parametrize(("experts", "slots"), [(256, 3500), (512, 1200), (5, 2), (7, 9)])

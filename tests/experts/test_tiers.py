@@ -142,7 +142,9 @@ class Gpu(TieredExperts):
         missed = torch.from_numpy(np.where(slots[ids] == ELSEWHERE, ids, -1).astype(np.int32))
         plain = self.layers[index].weights_in([torch.from_numpy(stack) for stack in self.expected[index]])
         expected = self.cpu.experts(Activations(x), missed, weights, plain).flatten()
-        assert torch.equal(self.mailbox.out[: len(expected)] * cpu_has_routes, expected)
+        assert self.mailbox.cpu_routes[0] == (missed >= 0).sum()
+        if cpu_has_routes:
+            assert torch.equal(self.mailbox.out[: len(expected)], expected)
 
     def stream(self, index, routed=None):
         max_part = self.divisions[self.pool_of[index]].max_part

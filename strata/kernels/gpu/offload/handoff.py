@@ -147,7 +147,7 @@ def collect(
 ) -> None:
     """Wait for the CPU's sum, if it has any routes, and add it to each row's first part.
 
-    A read across PCIe takes microseconds, and ten times that beside an upload. So it need not wait for the parts.
+    A read across PCIe takes microseconds, so the sum is read while the previous kernel still computes the parts.
     """
     columns = tl.arange(0, triton.next_power_of_2(HIDDEN_SIZE))
     inside = columns < HIDDEN_SIZE
