@@ -10,7 +10,8 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import triton
@@ -39,7 +40,7 @@ FIRST_TURN = 2048
 TURNS = 7
 UPLOADED_BYTES = "strata_expert_uploaded_bytes_total"
 
-Figure = tuple[str, list[float]]  # This is a name with its unit, and a value for each round.
+Figure = tuple[str, Iterable[float]]  # This is a name with its unit, and its rounds. Reading one may run it.
 
 
 def compiled_kernels() -> int:
@@ -59,14 +60,13 @@ def regenerate_ms(url: str) -> float:
     return completion_ms(url, prompt=prompt, max_tokens=1, ignore_eos=True)
 
 
-def turns_ms(url: str, new_tokens: int) -> list[float]:
-    """Return the times for one token, each time that a cached prompt gains so many, as in an agent's turn."""
+def turns_ms(url: str, new_tokens: int) -> Iterator[float]:
+    """Yield the time for one token, each time that a cached prompt gains so many, as in an agent's turn."""
     prompt = random.choices(range(1000), k=FIRST_TURN)
-    times = []
-    for _ in range(1 + TURNS):
-        times.append(completion_ms(url, prompt=prompt, max_tokens=1))
+    completion_ms(url, prompt=prompt, max_tokens=1)
+    for _ in range(TURNS):
         prompt += random.choices(range(1000), k=new_tokens)
-    return times[1:]
+        yield completion_ms(url, prompt=prompt, max_tokens=1)
 
 
 async def stream_beside_prompt(url: str, tokens: int) -> Gaps:
@@ -76,8 +76,8 @@ async def stream_beside_prompt(url: str, tokens: int) -> Gaps:
 
 def decode_figures(url: str, args: argparse.Namespace) -> Iterator[Figure]:
     for streams in args.streams:
-        levels = [load(url, streams, PROMPT, args.reply, seed) for seed in range(args.rounds)]
-        yield f"{streams} at once, tokens/s", [level.decode_per_second for level in levels]
+        speeds = (load(url, streams, PROMPT, args.reply, seed).decode_per_second for seed in range(args.rounds))
+        yield f"{streams} at once, tokens/s", speeds
     hit_rate = metrics(url).get("strata_expert_hit_ratio")
     if hit_rate is not None:
         yield "their expert hit rate, %", [100 * hit_rate]
@@ -92,7 +92,7 @@ def decode_figures(url: str, args: argparse.Namespace) -> Iterator[Figure]:
 
 def prefill_figures(url: str, name: str, tokens: int, rounds: int) -> Iterator[Figure]:
     before = metrics(url).get(UPLOADED_BYTES, 0)
-    yield f"{name}, tokens/s", [load(url, 1, tokens, 1, seed).prompt_per_second for seed in range(rounds)]
+    yield f"{name}, tokens/s", (load(url, 1, tokens, 1, seed).prompt_per_second for seed in range(rounds))
     if uploaded := metrics(url).get(UPLOADED_BYTES, 0) - before:
         yield f"uploads for {tokens} tokens, GB", [uploaded / rounds / 1e9]
 
@@ -100,7 +100,7 @@ def prefill_figures(url: str, name: str, tokens: int, rounds: int) -> Iterator[F
 def prompt_figures(url: str, args: argparse.Namespace) -> Iterator[Figure]:
     if not args.decode_only:
         yield from prefill_figures(url, "prefill", PREFILL_PROMPT, prefill_rounds(args.rounds))
-        yield "regenerate, ms", [regenerate_ms(url) for _ in range(args.rounds)]
+        yield "regenerate, ms", (regenerate_ms(url) for _ in range(args.rounds))
     for new_tokens in args.turns:
         yield f"a turn of {new_tokens}, ms", turns_ms(url, new_tokens)
 
@@ -123,30 +123,35 @@ def all_figures(url: str, pid: int, args: argparse.Namespace) -> Iterator[Figure
     yield "RAM resident, GB", [memory_bytes(pid, "VmRSS") / 1e9]
 
 
-def measure(program: Sequence[str], flags: list[str], args: argparse.Namespace) -> dict[str, float]:
-    """Start a server, print its figures, and return their medians."""
-    medians = {}
+def measure(
+    title: str, program: Sequence[str], flags: list[str], args: argparse.Namespace, medians: dict[str, float]
+) -> Iterator[None]:
+    """Start a server, print its figures and put them in `medians`. This pauses after the start and after each round."""
     before = compiled_kernels()
     with tempfile.NamedTemporaryFile("w") as log, serve(args.model, *flags, log=log, program=program) as started:
         url, pid, seconds = started
-        at_start = compiled_kernels()
-        print(f"{args.model.name}: ready in {seconds:.1f} s, having compiled {at_start - before} kernels")
+        print(f"{title}: ready in {seconds:.1f} s, having compiled {compiled_kernels() - before} kernels")
         for line in Path(log.name).read_text().splitlines():
             if "expert" in line.lower() or "KV" in line:
                 print(line)
-        for name, values in all_figures(url, pid, args):
+        yield
+        at_start = compiled_kernels()
+        for name, rounds in all_figures(url, pid, args):
+            values = []
+            for value in rounds:
+                values.append(value)
+                yield
             medians[name] = statistics.median(values)
             by_round = " ".join(f"{each:.1f}" for each in values)
-            print(f"{name:30} {medians[name]:9.2f}   by round: {by_round}", flush=True)
-    print(f"{compiled_kernels() - at_start} kernels were compiled for requests", flush=True)
-    return medians
+            print(f"{title:9} {name:30} {medians[name]:9.2f}   by round: {by_round}", flush=True)
+    print(f"{title}: {compiled_kernels() - at_start} kernels were compiled for requests", flush=True)
 
 
-def restart(program: Sequence[str], flags: list[str], model: Path) -> None:
+def restart(title: str, program: Sequence[str], flags: list[str], model: Path) -> None:
     before = compiled_kernels()
     phases: Counter[str] = Counter()
     with serve(model, *flags, program=program, phases=phases) as (_, _, seconds):
-        print(f"second start: ready in {seconds:.1f} s, having compiled {compiled_kernels() - before} kernels")
+        print(f"{title}: ready again in {seconds:.1f} s, having compiled {compiled_kernels() - before} kernels")
     print(", ".join(f"{name} {spent:.1f} s" for name, spent in phases.items()), flush=True)
 
 
@@ -164,17 +169,22 @@ def main() -> None:
     add("--long", type=int, metavar="N", help="also time a prompt of N tokens, alone and beside a stream")
     add("--restart", action="store_true", help="then start the server a second time")
     add_baseline_flag(parser)
+    add("--alternate", action="store_true", help="run both servers at once, and let their rounds take turns")
     args, flags = parser.parse_known_args()
     flags = ["--device", args.device, *flags]
 
-    present = measure(PRESENT, flags, args)
-    if args.restart:
-        restart(PRESENT, flags, args.model)
+    present: dict[str, float] = {}
+    baseline: dict[str, float] = {}
+    runs = [measure("present", PRESENT, flags, args, present)]
     if args.baseline:
-        print("\nThe baseline", flush=True)
-        baseline = measure(args.baseline, flags, args)
+        runs.append(measure("baseline", args.baseline, flags, args, baseline))
+    for _ in zip_longest(*runs) if args.alternate else chain(*runs):
+        pass
+    if args.restart:
+        restart("present", PRESENT, flags, args.model)
+    if args.baseline:
         if args.restart:
-            restart(args.baseline, flags, args.model)
+            restart("baseline", args.baseline, flags, args.model)
         print(f"\n{'':30} {'baseline':>9} {'present':>9} {'ratio':>6}")
         for name, value in present.items():
             if baseline.get(name):
