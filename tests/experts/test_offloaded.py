@@ -184,6 +184,20 @@ def test_the_gpu_waits_for_the_cpu_only_if_that_has_routes(cpu_routes, done, add
     assert mailbox.late[0] == late and doorbell.gave_up() == late
 
 
+@pytest.mark.parametrize(("rows", "hidden_size"), [(16, 96), (17, 96), (67, 2048), (131, 2880), (21, 8200)])
+def test_the_cpus_sum_is_added_once_to_the_first_part_of_each_row(rows, hidden_size):
+    gpu, mailbox = backend("gpu"), Mailbox.allocate(rows, 1, hidden_size, 8, pinned=HAS_GPU)
+    doorbell = Doorbell(gpu, mailbox)
+    mailbox.planned[0], mailbox.cpu_routes[0], mailbox.done[0] = 1, 1, 1
+    cpu_sums = mailbox.out.normal_(generator=torch.Generator().manual_seed(0)).view(rows, hidden_size)
+    doorbell.ask_for_route(Answer(8, gpu.device), 0, rows, NO_PREDICTION)
+    parts = torch.ones(rows + 1, 2, hidden_size, device=gpu.device)
+    doorbell.collect(parts[:rows])
+    expected = torch.ones(rows + 1, 2, hidden_size)
+    expected[:rows, 0] += cpu_sums
+    assert torch.equal(parts.cpu(), expected)
+
+
 @pytest.mark.parametrize(("experts", "slots"), [(256, 3500), (512, 1200), (5, 2), (7, 9)])
 def test_streamed_parts_cover_a_layer_and_fit_half_its_pool(experts, slots):
     parts = stream_parts(experts, slots // 2)

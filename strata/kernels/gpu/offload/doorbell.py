@@ -7,11 +7,13 @@ from strata.kernels.card import Card
 from strata.kernels.gpu.backend import GpuKernels
 from strata.kernels.gpu.offload import handoff
 from strata.kernels.gpu.quant.formats import copy_layout
-from strata.kernels.gpu.runtime.quick import next_power_of_2
+from strata.kernels.gpu.runtime.quick import cdiv, next_power_of_2
 from strata.kernels.mailbox import ROUTE, STREAM, STREAM_ROUTED, Mailbox, Upload, list_words
 from strata.kernels.types import ExpertWeights
 
 MAX_POLLS = 30_000_000  # The GPU gives up after so many polls, of about a microsecond each, without any progress.
+COLLECT_PROGRAMS = 16  # There are few unless a step is long, since each of them polls across PCIe.
+COLLECT_VALUES = 8192  # A program reads so many at once, or its reads would queue behind a prefetch for every row.
 COPY_PIECE_BYTES = 16384
 COPY_PROGRAMS = 96  # More would not start a short copy any faster.
 BACKGROUND_PROGRAMS = 30  # On an idle GPU, 12 fill PCIe 5, and 7 carry 40 GB/s.
@@ -92,7 +94,8 @@ class Doorbell:
     def collect(self, parts: Tensor) -> Tensor:
         """Wait for the CPU's share, and add it to the GPU's."""
         rows, num_parts, hidden_size = parts.shape
-        programs = min(rows, max(16, rows // 32))  # There are few, since each of them polls across PCIe.
+        block_rows = 1 if rows <= COLLECT_PROGRAMS else max(1, COLLECT_VALUES // next_power_of_2(hidden_size))
+        programs = min(cdiv(rows, block_rows), max(COLLECT_PROGRAMS, rows // 32))
         self.launch(
             handoff.collect,
             (programs,),
@@ -105,6 +108,7 @@ class Doorbell:
             self.max_polls,
             PARTS=num_parts,
             HIDDEN_SIZE=hidden_size,
+            BLOCK_ROWS=block_rows,
         )
         return parts
 

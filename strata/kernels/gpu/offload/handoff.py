@@ -144,18 +144,20 @@ def collect(
     max_polls: int,
     PARTS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
 ) -> None:
     """Wait for the CPU's sum, if it has any routes, and add it to each row's first part.
 
     A read across PCIe takes microseconds, so the sum is read while the previous kernel still computes the parts.
     """
-    columns = tl.arange(0, triton.next_power_of_2(HIDDEN_SIZE))
-    inside = columns < HIDDEN_SIZE
+    columns = tl.arange(0, triton.next_power_of_2(HIDDEN_SIZE))[None, :]
     if tl.load(link.cpu_routes) > 0:
         polls = wait(done, tl.load(link.number), link, max_polls)
         tl.store(late, (polls > 0).to(tl.int32), tl.program_id(0) == 0)
         if polls < max_polls:
-            for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+            for first_row in range(tl.program_id(0) * BLOCK_ROWS, rows, tl.num_programs(0) * BLOCK_ROWS):
+                row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
+                inside = (row < rows) & (columns < HIDDEN_SIZE)
                 cpu_sum = tl.load(cpu_sums + row * HIDDEN_SIZE + columns, inside, 0.0, volatile=True)
                 wait_for_previous_kernel()
                 first_part = parts + row * PARTS * HIDDEN_SIZE + columns
