@@ -40,10 +40,15 @@ def hash_kernels() -> None:
     A kernel's key in Triton's cache depends on which kernels were hashed before it. Without this, a start that needs
     them in another order would compile them again.
     """
+    kernels = []
     for module in pkgutil.walk_packages([str(Path(__file__).parents[1])], "strata.kernels.gpu."):
         for member in vars(importlib.import_module(module.name)).values():
             if isinstance(member, triton.JITFunction):
                 hash(member)
+                kernels.append(member)
+    # Each launch would check that the kernel's global constants still have the values that were hashed, which is slow.
+    for kernel in kernels:
+        kernel.used_global_vals.clear()
 
 
 class Launcher:
