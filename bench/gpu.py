@@ -173,18 +173,18 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     flags = ["--device", args.device, *flags]
 
-    present: dict[str, float] = {}
-    baseline: dict[str, float] = {}
-    runs = [measure("present", PRESENT, flags, args, present)]
+    programs: dict[str, Sequence[str]] = {"present": PRESENT}
     if args.baseline:
-        runs.append(measure("baseline", args.baseline, flags, args, baseline))
+        programs["baseline"] = args.baseline
+    medians: dict[str, dict[str, float]] = {title: {} for title in programs}
+    runs = [measure(title, program, flags, args, medians[title]) for title, program in programs.items()]
     for _ in zip_longest(*runs) if args.alternate else chain(*runs):
-        pass
+        pass  # The runs print their own figures.
     if args.restart:
-        restart("present", PRESENT, flags, args.model)
+        for title, program in programs.items():
+            restart(title, program, flags, args.model)
     if args.baseline:
-        if args.restart:
-            restart("baseline", args.baseline, flags, args.model)
+        present, baseline = medians.values()
         print(f"\n{'':30} {'baseline':>9} {'present':>9} {'ratio':>6}")
         for name, value in present.items():
             if baseline.get(name):
